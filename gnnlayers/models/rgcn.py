@@ -1,0 +1,52 @@
+"""The relational graph convolutional network."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from gnnlayers import Graph
+from gnnlayers.nn import RGCNConv
+
+__all__ = ["RGCN"]
+
+
+class RGCN(nn.Module):
+    """A stack of `RGCNConv` layers with ReLU between them (Schlichtkrull et al., ESWC 2018).
+
+    Args:
+        in_channels: Width of the node features, or the number of nodes where there are none.
+        hidden_channels: Width between the layers.
+        out_channels: Width of the output.
+        num_relations: Number of edge types, inverses included.
+        num_layers: Number of layers.
+        num_bases: If given, a layer's relations mix this many shared matrices.
+        dropout: Probability of zeroing a hidden value in training.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        num_relations: int,
+        num_layers: int = 2,
+        num_bases: int | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if num_layers < 1:
+            raise ValueError(f"num_layers must be at least 1, got {num_layers}")
+        widths = [in_channels, *[hidden_channels] * (num_layers - 1), out_channels]
+        self.convs = nn.ModuleList(
+            RGCNConv(width_in, width_out, num_relations, num_bases=num_bases)
+            for width_in, width_out in pairwise(widths)
+        )
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor | None, graph: Graph) -> Tensor:
+        """Maps features `[N, in_channels]`, or `None` for one-hot ids, to `[N, out_channels]`."""
+        first, *rest = self.convs
+        out = first(x, graph)
+        for conv in rest:
+            out = conv(self.dropout(out.relu()), graph)
+        return out
