@@ -1,0 +1,26 @@
+# Entity classification on MUTAG, by the recipe of Schlichtkrull et al. (ESWC 2018).
+data:
+  class_path: gnnlayers.train.NodeData
+  init_args:
+    dataset:
+      class_path: torch_geometric.datasets.Entities
+      init_args:
+        name: MUTAG
+model:
+  class_path: gnnlayers.train.NodeClassification
+  init_args:
+    network:
+      class_path: gnnlayers.models.RGCN
+      init_args:
+        hidden_channels: 16
+        num_layers: 2
+        num_bases: 30
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args:
+        lr: 0.01
+        weight_decay: 0.0005
+trainer:
+  max_epochs: 50
+checkpoint:
+  every_n_epochs: 20 # An epoch is a single step, and a checkpoint is 140 MB.

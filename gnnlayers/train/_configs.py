@@ -1,0 +1,40 @@
+"""Finding the configs that a command line names."""
+
+from pathlib import Path
+
+__all__ = ["config_names", "find_config", "resolve_configs"]
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the folder inside the package, a checkout beside it.
+_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_FLAGS = ("--config", "-c")
+
+
+def config_names() -> list[str]:
+    """Lists the bundled configs."""
+    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+
+
+def find_config(file_or_name: str) -> Path:
+    """Returns the given file, or else the bundled config of that name."""
+    if Path(file_or_name).is_file():
+        return Path(file_or_name)
+    if file_or_name in config_names():
+        return _FOLDER / f"{file_or_name}.yaml"
+    raise FileNotFoundError(
+        f"--config {file_or_name!r} is neither a file nor one of {', '.join(config_names())}"
+    )
+
+
+def resolve_configs(args: list[str]) -> tuple[list[str], list[Path]]:
+    """Returns `args` with every config given as a file, and those files."""
+    resolved: list[str] = []
+    for arg in args:
+        flag, equals, value = arg.partition("=")
+        resolved += [flag, value] if equals and flag in _FLAGS else [arg]
+    files = []
+    for i in range(1, len(resolved)):
+        if resolved[i - 1] in _FLAGS:
+            files.append(find_config(resolved[i]))
+            resolved[i] = str(files[-1])
+    return resolved, files

@@ -1,0 +1,97 @@
+import csv
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from gnnlayers.train.cli import main, run
+
+UMLS_RUN = Path("runs/rgcn_umls/version_0")
+AIFB_RUN = Path("runs/rgcn_aifb/version_0")
+TINY = ["--config=rgcn_umls", "--data.name=tiny", "--model.network.channels=4"]
+
+
+@pytest.fixture
+def _tiny(write_kg):
+    write_kg(train="a r b, b r c, c s d, d s a", valid="a r c, b s d", test="a r d, c s b")
+
+
+def logged(folder, metric):
+    with open(folder / "metrics.csv") as file:
+        return [float(row[metric]) for row in csv.DictReader(file) if row[metric]]
+
+
+def error_of(args, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(args)
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+def test_umls_round_trip(device, capsys):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        options = [f"--trainer.accelerator={device}", "--trainer.max_epochs=5"]
+        fitted = run(["fit", "--config", "rgcn_umls", *options])
+    # Choosing the CPU beside a GPU is worth Lightning's warning.
+    noise = [str(w.message) for w in caught if issubclass(w.category, UserWarning)]
+    assert [message for message in noise if "GPU available" not in message] == []
+    assert fitted["test_mrr"] > 0.4  # Chance is below 0.1.
+    assert str(fitted["test_mrr"]) in capsys.readouterr().out
+
+    saved = ["-c", str(UMLS_RUN / "config.yaml"), f"--ckpt_path={UMLS_RUN}/checkpoints/best.ckpt"]
+    assert run(["test", *saved]) == pytest.approx(fitted)
+    assert run(["validate", *saved])["val_mrr"] == pytest.approx(max(logged(UMLS_RUN, "val_mrr")))
+
+
+@pytest.mark.usefixtures("_tiny")
+def test_fit_tests_the_best_checkpoint_rather_than_the_last(capsys):
+    # Without learning no later epoch improves on the first.
+    main(["fit", *TINY, "--trainer.max_epochs=3", "--model.optimizer.lr=0"])
+    best, last = UMLS_RUN / "checkpoints/best.ckpt", UMLS_RUN / "checkpoints/last.ckpt"
+    assert f"Testing {best}" in capsys.readouterr().out
+    assert [torch.load(path, weights_only=True)["global_step"] for path in (best, last)] == [1, 3]
+
+
+@pytest.mark.usefixtures("_tiny")
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+def test_fit_resumes():
+    main(["fit", *TINY, "--trainer.max_epochs=2"])
+    main(["fit", *TINY, "--trainer.max_epochs=5", f"--ckpt_path={UMLS_RUN}/checkpoints/last.ckpt"])
+    assert len(logged(UMLS_RUN.with_name("version_1"), "train_loss")) == 3
+
+
+@pytest.mark.usefixtures("tiny_aifb")
+def test_entities_round_trip(device, capsys):
+    config = ["-c", "rgcn_aifb", f"--trainer.accelerator={device}"]
+    fitted = run(["fit", *config, "--trainer.max_epochs=25"])
+    assert fitted["test_accuracy"] == 1
+
+    last = AIFB_RUN / "checkpoints/last.ckpt"
+    assert torch.load(last, weights_only=True)["global_step"] == 25
+    assert run(["test", *config, f"--ckpt_path={last}"]) == pytest.approx(fitted)
+    assert "no validation split" in error_of(["validate", *config, f"--ckpt_path={last}"], capsys)
+
+
+@pytest.mark.usefixtures("tiny_aifb")
+def test_the_mutag_config_trains():
+    main(["fit", "-c", "rgcn_mutag", "--data.dataset.name=AIFB", "--trainer.max_epochs=2"])
+    first, second = logged(Path("runs/rgcn_mutag/version_0"), "train_loss")
+    assert second < first
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["fit", "--config", "nope"], "rgcn_aifb, rgcn_mutag, rgcn_umls"),
+        (["fit", "-c", "rgcn_umls", "--data.name=nope"], "error: name 'nope' is neither"),
+        (["fit", "-c", "rgcn_umls", "--model.network.num_layers=0"], "error: num_layers must"),
+        (["validate", "-c", "rgcn_umls"], "run `gnnlayers fit`"),
+        (["test", "-c", "rgcn_umls"], "--ckpt_path"),
+        (["test", "-c", "rgcn_umls", "--ckpt_path=nope"], "'nope' is not a file"),
+    ],
+)
+def test_errors(args, message, capsys):
+    assert message in error_of(args, capsys)
+    assert not Path("runs").exists()

@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from gnnlayers.nn import RGCNConv
+from gnnlayers.train import KnowledgeGraphData
+
+A, B, C, D = range(4)
+R, S, R_INVERSE, S_INVERSE = range(4)
+
+
+@pytest.fixture
+def _tiny(write_kg):
+    write_kg(train="b s c, a r b, a r b", valid="a r c", test="a r d")
+
+
+def edges(graph):
+    source, target = graph.edge_index.tolist()
+    return sorted(zip(source, graph.edge_type.tolist(), target, strict=True))
+
+
+def known_answers(batch):
+    queries = zip(batch.source.tolist(), batch.relation.tolist(), strict=True)
+    return dict(zip(queries, (row.nonzero()[:, 0].tolist() for row in batch.known), strict=True))
+
+
+@pytest.mark.usefixtures("_tiny")
+def test_the_graph_has_each_training_triple_once_each_way():
+    data = KnowledgeGraphData("tiny")
+    assert (data.entities, data.relations) == (["a", "b", "c", "d"], ["r", "s"])
+    assert edges(data.graph) == [(A, R, B), (B, S, C), (B, R_INVERSE, A), (C, S_INVERSE, B)]
+
+
+@pytest.mark.usefixtures("_tiny")
+def test_evaluation_asks_both_ways_and_filters_with_all_splits():
+    data = KnowledgeGraphData("tiny")
+    (batch,) = data.test_dataloader()
+    assert batch.graph is data.graph
+    assert batch.target.tolist() == [D, A]
+    assert known_answers(batch) == {(A, R): [B, C, D], (D, R_INVERSE): [A]}
+
+
+@pytest.mark.usefixtures("_tiny")
+def test_training_knows_no_held_out_triple():
+    (batch,) = KnowledgeGraphData("tiny").train_dataloader()
+    assert known_answers(batch)[A, R] == [B]
+
+
+@pytest.mark.usefixtures("_tiny")
+@pytest.mark.parametrize("hide_batch", [False, True])
+def test_hide_batch_drops_exactly_the_batchs_own_edges(hide_batch):
+    data = KnowledgeGraphData("tiny", batch_size=1, hide_batch=hide_batch)
+    conv, x = RGCNConv(3, 3, data.num_relations), torch.randn(data.num_entities, 3)
+    for batch in data.train_dataloader():
+        own = torch.stack([batch.source, batch.relation, batch.target], dim=1).tolist()
+        left = torch.tensor([e for e in edges(data.graph) if not (hide_batch and list(e) in own)])
+        torch.testing.assert_close(conv(x, batch.graph), conv(x, left[:, ::2].T, left[:, 1]))
+
+
+def test_umls_is_bundled():
+    data = KnowledgeGraphData("UMLS", batch_size=1000)
+    assert (data.num_entities, data.num_relations, data.graph.num_edges) == (135, 92, 2 * 5216)
+    loaders = *data.val_dataloader(), data.test_dataloader()
+    assert [len(batch.target) for (batch,) in loaders] == [2 * 652, 2 * 661]
+
+
+def test_validation_is_optional(write_kg):
+    write_kg(train="a r b", test="b r a")
+    assert not KnowledgeGraphData("tiny").has_validation
+
+
+def test_bad_input(write_kg):
+    write_kg(train="a r b", test="")
+    with pytest.raises(ValueError, match=r"test\.txt has no triples"):
+        KnowledgeGraphData("tiny")
+    with pytest.raises(FileNotFoundError, match=r"name 'other' .*UMLS"):
+        KnowledgeGraphData("other")
+    with pytest.raises(ValueError, match="batch_size"):
+        KnowledgeGraphData("UMLS", batch_size=0)
