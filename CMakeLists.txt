@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.26)
+project(gnnlayers LANGUAGES CXX)
+
+set(GNNLAYERS_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (if nvcc is found)")
+set(GNNLAYERS_CUDA_ARCHS AUTO CACHE STRING "Compute capabilities, as in 80,90, or AUTO")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimisation could move code across the borders between instruction sets.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+include_directories(csrc)
+
+add_library(binding OBJECT csrc/binding/kernels.cpp)
+target_link_libraries(binding PRIVATE pybind11::module)
+
+include(csrc/cpu.cmake)
+if(GNNLAYERS_CUDA)
+  include(csrc/cuda.cmake)
+endif()
+
+# An editable install reads the checkout's own configs.
+if(NOT SKBUILD_STATE STREQUAL editable)
+  install(DIRECTORY configs DESTINATION gnnlayers)
+endif()

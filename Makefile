@@ -1,0 +1,51 @@
+# `make demo` and `make test` set up everything that they need in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The CUDA module takes minutes to compile, so it is built only where there is a GPU to run it.
+GNNLAYERS_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+GNNLAYERS_CUDA_ARCHS ?= AUTO
+export GNNLAYERS_CUDA GNNLAYERS_CUDA_ARCHS
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+CORE := $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+SETTINGS := $(GNNLAYERS_CUDA)-$(GNNLAYERS_CUDA_ARCHS)
+INSTALLED := .venv/installed-$(SETTINGS)
+
+.PHONY: demo test install lint format benchmark
+
+demo: install
+	$(BIN)/gnnlayers fit --config rgcn_umls
+
+test: install
+	$(BIN)/pytest
+
+benchmark: install
+	$(BIN)/python -m benchmarks
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CORE)
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CORE)
+
+install: $(INSTALLED)
+
+.venv/ready: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
+	touch $@
+
+# Without build isolation the build folder stays valid, so a change recompiles only what it touches.
+$(INSTALLED): .venv/ready CMakeLists.txt $(wildcard csrc/*.cmake) $(CORE)
+	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/$(SETTINGS) -e ".[train]"
+	rm -f .venv/installed-*
+	touch $@

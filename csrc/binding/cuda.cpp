@@ -1,0 +1,9 @@
+#include "binding/kernels.h"
+#include "cuda/device.h"
+
+PYBIND11_MODULE(_cuda, module) {
+  using namespace gnnlayers;
+  bind_kernels(module);
+  module.def("build", cuda::build);
+  module.def("why_unserved", cuda::why_unserved);
+}

@@ -1,0 +1,20 @@
+// The kernels. Each device's module defines all of them, and one binding serves both.
+#pragma once
+
+#include "common/edges.h"
+#include "common/group.h"
+#include "common/matmul.h"
+
+namespace gnnlayers {
+
+void sort(const SortArgs& args, const Context& context);
+
+// Fills `grouping` from the sorted group of each position.
+void segment(const int32_t* sorted, const Grouping& grouping, const Context& context);
+
+void reduce(const ReduceArgs& args, const Context& context);
+void map(const MapArgs& args, const Context& context);
+void typed_matmul(const MatmulArgs& args, const Context& context);
+void weight_gradient(const MatmulArgs& args, const Context& context);
+
+}  // namespace gnnlayers

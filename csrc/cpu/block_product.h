@@ -1,0 +1,131 @@
+// The product of two packed blocks, which both typed matmul kernels are made of.
+#pragma once
+
+#include "cpu/elements.h"
+
+namespace gnnlayers::cpu::GNN_ISA {
+
+// A register tile is kTileRows by kTileVectors vectors: 24 of AVX-512's 32 registers, else 12.
+constexpr int kTileRows = 6;
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kTileVectors = 2;
+#else
+constexpr int kVectorBytes = 16, kTileVectors = 2;
+#endif
+
+constexpr int kBlock = 128;
+
+// Up to kBlock by kBlock accumulators. Rows are padded with zeros to whole vectors, and lie an odd
+// number of cache lines apart so that a column does not fall into a few cache sets.
+template <class A>
+struct Block {
+  static constexpr int kLanes = kVectorBytes / sizeof(A);
+  typedef A Vector __attribute__((vector_size(kVectorBytes), may_alias));
+
+  int pitch;
+  alignas(64) A data[kBlock * (kBlock + 64 / sizeof(A))];
+
+  GNN_INLINE static int vectors(int columns) { return divide_up(columns, kLanes); }
+  GNN_INLINE A* row(int i) { return data + i * pitch; }
+  GNN_INLINE const A* row(int i) const { return data + i * pitch; }
+
+  GNN_INLINE void set_width(int columns) {
+    constexpr int kLine = 64 / sizeof(A);
+    pitch = (divide_up(columns, kLine) | 1) * kLine;
+  }
+
+  // Takes `rows` rows from source(i), which is null for a row of zeros.
+  template <class Source>
+  GNN_INLINE void pack(int rows, int columns, Source source) {
+    constexpr int kLookAhead = 4;
+    set_width(columns);
+    for (int i = 0; i < rows && columns > 0; ++i) {
+      const auto* ahead = i + kLookAhead < rows ? source(i + kLookAhead) : nullptr;
+      if (ahead) prefetch(ahead, columns);
+      if (const auto* from = source(i)) {
+        pad(i, columns);
+        convert(from, columns, row(i));
+      } else {
+        fill(row(i), vectors(columns) * kLanes, A(0));
+      }
+    }
+  }
+
+  // Takes the transpose of a matrix whose rows lie `stride` apart.
+  template <class T>
+  GNN_INLINE void pack_transposed(int rows, int columns, const T* from, int64_t stride) {
+    set_width(columns);
+    for (int i = 0; i < rows; ++i) pad(i, columns);
+    const int step = pitch;
+    for (int j = 0; j < columns; ++j, from += stride) {
+#pragma GCC unroll 8
+      for (int i = 0; i < rows; ++i) data[i * step + j] = static_cast<A>(from[i]);
+    }
+  }
+
+ private:
+  GNN_INLINE void pad(int i, int columns) {
+    if (columns % kLanes) reinterpret_cast<Vector*>(row(i))[columns / kLanes] = Vector{};
+  }
+};
+
+// Element (i, d) of the left factor lies at data[i * row_stride + d * depth_stride].
+template <class A>
+struct LeftFactor {
+  const A* data;
+  int64_t row_stride, depth_stride;
+};
+
+template <class A, int kRows, int kVectors>
+void multiply_tile(LeftFactor<A> a, const A* b, A* c, int pitch, int depth, bool accumulate) {
+  using Vector = typename Block<A>::Vector;
+  Vector sums[kRows][kVectors] = {};
+  for (int d = 0; d < depth; ++d, a.data += a.depth_stride, b += pitch) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums[i][v] += a.data[i * a.row_stride] * reinterpret_cast<const Vector*>(b)[v];
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      Vector& out = reinterpret_cast<Vector*>(c + i * pitch)[v];
+      out = accumulate ? out + sums[i][v] : sums[i][v];
+    }
+  }
+}
+
+// Calls body with `count`, which is at most kMost, as a compile-time constant.
+template <int kMost, class Body>
+GNN_INLINE void with_constant(int count, Body body) {
+  if (count >= kMost) return body(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
+}
+
+// c = a @ b, or c += a @ b, for `rows` rows of `columns` columns.
+template <class A>
+void multiply(LeftFactor<A> a, const Block<A>& b, Block<A>& c, int rows, int columns, int depth,
+              bool accumulate) {
+  c.set_width(columns);
+  const int vectors = Block<A>::vectors(columns);
+  for (int v = 0; v < vectors; v += kTileVectors) {
+    const int column = v * Block<A>::kLanes;
+    with_constant<kTileVectors>(vectors - v, [&](auto tile_vectors) {
+      for (int i = 0; i < rows; i += kTileRows) {
+        with_constant<kTileRows>(rows - i, [&](auto tile_rows) {
+          multiply_tile<A, decltype(tile_rows)::value, decltype(tile_vectors)::value>(
+              {a.data + i * a.row_stride, a.row_stride, a.depth_stride}, b.data + column,
+              c.row(i) + column, c.pitch, depth, accumulate);
+        });
+      }
+    });
+  }
+}
+
+}  // namespace gnnlayers::cpu::GNN_ISA

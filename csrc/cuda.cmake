@@ -1,0 +1,57 @@
+# gnnlayers._backend._cuda
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  if(NOT GNNLAYERS_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "GNNLAYERS_CUDA is on, but nvcc was not found: set PATH or CUDACXX")
+  endif()
+  message(STATUS "nvcc was not found: building for the CPU only")
+  return()
+endif()
+
+# By default, build for this machine's GPUs; without one, for Ampere and Hopper.
+set(archs ${GNNLAYERS_CUDA_ARCHS})
+if(archs STREQUAL AUTO)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" archs "${capabilities}")
+  list(FILTER archs EXCLUDE REGEX "^[0-7]\\.")
+  if(NOT archs)
+    set(archs 80 90)
+  endif()
+endif()
+string(REPLACE "." "" archs "${archs}")
+string(REGEX MATCHALL "[0-9]+[af]?" archs "${archs}")
+list(REMOVE_DUPLICATES archs)
+list(SORT archs COMPARE NATURAL)
+list(JOIN archs " sm_" arch_names)
+# The newest also goes in as PTX, which later GPUs compile for themselves.
+list(POP_BACK archs newest)
+list(TRANSFORM archs APPEND -real)
+set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest})
+
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util as u; print(u.find_spec('cutlass_library').submodule_search_locations[0])"
+  OUTPUT_VARIABLE cutlass OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(cuda_kernels OBJECT
+  csrc/cuda/reduce.cu csrc/cuda/group.cu csrc/cuda/map.cu csrc/cuda/device.cu
+  csrc/cuda/matmul/dispatch.cu csrc/cuda/matmul/split_tf32.cu csrc/cuda/matmul/tf32.cu
+  csrc/cuda/matmul/float16.cu csrc/cuda/matmul/bfloat16.cu csrc/cuda/matmul/float64.cu)
+target_include_directories(cuda_kernels SYSTEM PRIVATE ${cutlass}/source/include)
+target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+set_source_files_properties(csrc/cuda/device.cu PROPERTIES COMPILE_DEFINITIONS
+                            "GNN_CUDA_ARCHS=\"sm_${arch_names} and PTX\"")
+
+pybind11_add_module(_cuda csrc/binding/cuda.cpp)
+target_link_libraries(_cuda PRIVATE binding cuda_kernels)
+# The static runtime's symbols stay private, so that they never meet those of torch's own.
+target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+install(TARGETS _cuda DESTINATION gnnlayers/_backend)

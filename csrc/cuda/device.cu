@@ -1,0 +1,50 @@
+#include <cuda_runtime.h>
+#include <cutlass/version.h>
+
+#include "cuda/device.h"
+
+namespace gnnlayers::cuda {
+namespace {
+
+__global__ void probe() {}
+
+std::string dotted(int major, int minor) {
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
+std::string cuda_version(int version) {
+  return "CUDA " + dotted(version / 1000, version % 1000 / 10);
+}
+
+}  // namespace
+
+std::string build() {
+  return cuda_version(CUDART_VERSION) + ", CUTLASS " + dotted(CUTLASS_MAJOR, CUTLASS_MINOR) +
+         ", for " GNN_CUDA_ARCHS;
+}
+
+std::string why_unserved(int device) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return "the driver supports " + cuda_version(driver) + " but gnnlayers was built with " +
+           cuda_version(CUDART_VERSION) + "; update the driver, or reinstall with an older nvcc";
+  }
+  cudaFuncAttributes attributes;
+  cudaError_t status = cudaSetDevice(device);
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, probe);
+  if (status == cudaSuccess) return "";
+  cudaGetLastError();
+
+  int major = 0, minor = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  const std::string cure =
+      major < 8 ? "the kernels need 8.0 or later"
+                : "reinstall with GNNLAYERS_CUDA_ARCHS=" + std::to_string(major * 10 + minor);
+  return std::string(cudaGetErrorString(status)) + " (compute capability " + dotted(major, minor) +
+         ", driver for " + cuda_version(driver) + ", built with " + build() + "); " + cure;
+}
+
+}  // namespace gnnlayers::cuda

@@ -1,0 +1,43 @@
+// The typed matmul's entry points: pick the variant, and cut the problems into batches.
+#include "common/kernels.h"
+#include "cuda/matmul/schedule.cuh"
+#include "cuda/matmul/variants.h"
+
+namespace gnnlayers {
+namespace cuda {
+namespace {
+
+const MatmulVariant& variant_of(const MatmulArgs& args) {
+  if (args.dtype == DType::kFloat32) return args.allow_tf32 ? kTf32 : kSplitTf32;
+  if (args.dtype == DType::kFloat64) return kFloat64;
+  return args.dtype == DType::kFloat16 ? kFloat16 : kBFloat16;
+}
+
+template <class Launch>
+void launch_batches(const MatmulArgs& args, const Context& context, Launch launch) {
+  enter(context);
+  for (const bool transposed : {false, true}) {
+    MatmulProblem batch[Batch::kCapacity];
+    int count = 0;
+    for (int i = 0; i < args.count; ++i) {
+      if (weight_transposed(args.problems[i]) == transposed) batch[count++] = args.problems[i];
+      if (count == Batch::kCapacity || (count > 0 && i + 1 == args.count)) {
+        launch(batch, count, context);
+        count = 0;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void typed_matmul(const MatmulArgs& args, const Context& context) {
+  cuda::launch_batches(args, context, cuda::variant_of(args).product);
+}
+
+void weight_gradient(const MatmulArgs& args, const Context& context) {
+  cuda::launch_batches(args, context, cuda::variant_of(args).gradient);
+}
+
+}  // namespace gnnlayers

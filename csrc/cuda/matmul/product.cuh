@@ -1,0 +1,107 @@
+// The typed matmul. A block owns one part of the rows and kN output columns of one head, and walks
+// its part a tile of kM rows at a time; its copies run ahead across tiles and segments.
+#pragma once
+
+#include "cuda/matmul/schedule.cuh"
+#include "cuda/matmul/sums.cuh"
+
+namespace gnnlayers::cuda {
+
+template <class T, class Shape, bool kTransposed>
+struct ProductStage {
+  SharedTile<T, Shape::kM, Shape::kDepth, true> x;
+  SharedTile<T, Shape::kN, Shape::kDepth, kTransposed> weight;
+};
+
+// kTransposed: the weight's k_stride is 1, else its n_stride.
+template <class T, Math kMath, class Shape, bool kTransposed>
+__global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
+    product_kernel(const __grid_constant__ Batch batch) {
+  using A = Accumulator<T>;
+  using Stage = ProductStage<T, Shape, kTransposed>;
+  constexpr int kM = Shape::kM, kDepth = Shape::kDepth, kBlockThreads = Shape::kBlockThreads;
+  const Job& job = batch.job_of(blockIdx.x);
+  const MatmulProblem& p = job.problem;
+  const TileGrid::Tile tile = job.grid.of(blockIdx.x - job.first_block);
+  const int n0 = tile.n_tile * Shape::kN, columns = p.n - n0;
+  const int steps = divide_up(greater(p.k, 1), kDepth);
+
+  const int64_t weight_pitch = kTransposed ? p.n_stride : p.k_stride;
+  const bool x_aligned = vector_aligned<T>(p.x.data, p.x.stride, p.k);
+  const bool y_aligned = vector_aligned<T>(p.y.data, p.y.stride, p.n);
+  const bool weight_aligned = vector_aligned<T>(p.weight, p.type_stride, p.head_stride,
+                                                weight_pitch, kTransposed ? p.k : p.n);
+
+  TileWalk<false> walk(p.segments, p.segments.cut(tile.part, job.parts, kM),
+                       p.segments.cut(tile.part + 1, job.parts, kM));
+  TileWalk<false> ahead = walk;
+  int step_ahead = 0;
+  // Where a tile's steps divide the ring, a stage always holds the same piece of a segment's
+  // matrix, so it is copied on the first lap only.
+  const bool weight_stays = Shape::kStages % steps == 0;
+  int stages_holding = 0;
+
+  auto produce = [&](Stage& stage) {
+    if (ahead.done()) return;
+    const int k0 = step_ahead * kDepth, t = ahead.segment;
+    const int depth = p.segments.typed(t) ? p.k - k0 : 0;
+    stage.x.template load<kBlockThreads>(ahead.rows(kM), depth, x_aligned, [&](int i) {
+      return p.x.at<T>(ahead.row + i, tile.head * p.k + k0);
+    });
+    if (!weight_stays || stages_holding < Shape::kStages) {
+      const T* from = p.weight_of<T>(t, tile.head) + k0 * p.k_stride + n0 * p.n_stride;
+      stage.weight.template load<kBlockThreads>(kTransposed ? columns : depth,
+                                                kTransposed ? depth : columns, weight_aligned,
+                                                [&](int i) { return from + i * weight_pitch; });
+      ++stages_holding;
+    }
+    if (++step_ahead < steps) return;
+    step_ahead = 0;
+    ahead.advance(p.segments, kM);
+    if (ahead.segment != t) stages_holding = 0;
+  };
+  Pipeline<Stage, Shape::kStages, decltype(produce)> pipeline(produce);
+
+  TileSums<T, kMath, Shape> sums;
+  for (; !walk.done(); walk.advance(p.segments, kM)) {
+    const int t = walk.segment;
+    const bool biased = p.bias && p.segments.typed(t);
+    const auto bias = [&](int j) {
+      return biased && j < columns ? static_cast<A>(p.bias_of<T>(t, tile.head)[n0 + j]) : A(0);
+    };
+    sums.reset(bias);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Stage& stage = pipeline.next();
+      sums.multiply(stage.x, stage.weight, lesser(p.k - step * kDepth, kDepth),
+                    p.k < kLeastSplitDepth);
+    }
+    sums.store(
+        walk.rows(kM), columns, y_aligned,
+        [&](int i) { return p.y.at<T>(walk.row + i, tile.head * p.n + n0); },
+        [&](int i, int j) {
+          const T* x = p.x.at<T>(walk.row + i, tile.head * p.k);
+          const T* weight = p.weight_of<T>(t, tile.head) + (n0 + j) * p.n_stride;
+          A sum = bias(j);
+          for (int d = 0; x && d < p.k && sum == sum; ++d) {
+            sum += static_cast<A>(x[d]) * static_cast<A>(weight[d * p.k_stride]);
+          }
+          return sum;
+        });
+  }
+}
+
+// False if the tile does not fit the device.
+template <class T, Math kMath, class Shape, bool kTransposed>
+bool launch_product(const MatmulProblem* problems, int count, const Context& context) {
+  constexpr auto kKernel = product_kernel<T, kMath, Shape, kTransposed>;
+  constexpr int kBytes = Shape::kStages * sizeof(ProductStage<T, Shape, kTransposed>);
+  const int resident = resident_blocks<kKernel>(Shape::kBlockThreads, kBytes, context.device);
+  if (resident == 0) return false;
+  const Batch batch = schedule(problems, count, resident, Shape::kM, Shape::kM,
+                               [](const MatmulProblem& p) { return product_grid(p, Shape::kN); });
+  launch(kKernel, {batch.blocks, Shape::kBlockThreads, kBytes}, context, batch);
+  return true;
+}
+
+}  // namespace gnnlayers::cuda

@@ -1,0 +1,80 @@
+// Shares the device's blocks among the problems of a launch. The host looks at sizes only: a block
+// finds its rows in `ptr` by itself.
+#pragma once
+
+#include <atomic>
+
+#include "common/matmul.h"
+#include "cuda/runtime.cuh"
+
+namespace gnnlayers::cuda {
+
+struct Job {
+  MatmulProblem problem;
+  TileGrid grid;
+  int parts;
+  int first_block;
+  void* workspace;
+};
+
+// As many jobs as fit a kernel's 4 KB of parameters. They travel there, not through a copy to the
+// device, so that a CUDA graph can capture them.
+struct Batch {
+  static constexpr int kCapacity = 22;
+
+  Job jobs[kCapacity];
+  int count;
+  int64_t blocks;
+
+  __device__ const Job& job_of(int block) const {
+    int i = 0;
+    while (i + 1 < count && jobs[i + 1].first_block <= block) ++i;
+    return jobs[i];
+  }
+};
+static_assert(sizeof(Batch) <= 4096);
+
+// Cuts each problem into parts, in proportion to its work, so that `resident` blocks do them all in
+// one wave. No part is much smaller than `grain` rows.
+template <class GridOf>
+Batch schedule(const MatmulProblem* problems, int count, int resident, int tile_rows, int grain,
+               GridOf grid_of) {
+  Batch batch;
+  batch.count = count;
+  batch.blocks = 0;
+  const auto work = [&](const MatmulProblem& p) {
+    return static_cast<double>(p.segments.cost(tile_rows)) * greater(p.k, 1) * p.heads * p.n;
+  };
+  double total = 1;
+  for (int i = 0; i < count; ++i) total += work(problems[i]);
+  for (int i = 0; i < count; ++i) {
+    const MatmulProblem& p = problems[i];
+    const TileGrid grid = grid_of(p);
+    const int64_t share = static_cast<int64_t>(resident * work(p) / total + 0.5) / grid.size();
+    const int parts = greater<int64_t>(lesser(share, p.segments.cost(tile_rows) / grain), 1);
+    batch.jobs[i] = {p, grid, parts, static_cast<int>(batch.blocks), nullptr};
+    batch.blocks += parts * grid.size();
+  }
+  return batch;
+}
+
+// How many blocks of kKernel the device runs at once; 0 if one needs more shared memory than it
+// has.
+template <auto kKernel>
+int resident_blocks(int threads, int shared_bytes, int device) {
+  constexpr int kRemembered = 64;
+  static std::atomic<int> known[kRemembered];  // the answer plus one
+  if (device < kRemembered && known[device]) return known[device] - 1;
+
+  int most_bytes, processors, each = 0;
+  check(cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+  if (shared_bytes <= most_bytes) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, threads, shared_bytes));
+  }
+  if (device < kRemembered) known[device] = each * processors + 1;
+  return each * processors;
+}
+
+}  // namespace gnnlayers::cuda

@@ -1,0 +1,80 @@
+// Which tile serves which width. The narrowest fits every supported device.
+#pragma once
+
+#include "cuda/matmul/gradient.cuh"
+#include "cuda/matmul/product.cuh"
+#include "cuda/matmul/variants.h"
+
+namespace gnnlayers::cuda {
+
+template <class... Shapes>
+struct WidestFirst {
+  // Calls try_launch with the tiles that `width` fills more than half, until one fits the device.
+  template <class TryLaunch>
+  static void launch(int width, TryLaunch try_launch) {
+    constexpr int kNarrowest = std::min({Shapes::kN...});
+    if (!(((Shapes::kN == kNarrowest || 2 * width > Shapes::kN) && try_launch(Shapes{})) || ...)) {
+      throw std::runtime_error("gnnlayers: the device has too little shared memory");
+    }
+  }
+};
+
+template <Math kMath>
+struct Tiles;
+
+template <>
+struct Tiles<Math::kHalf> {
+  using Product = WidestFirst<TileShape<64, 128, 64, 2, 2, 4, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
+                              TileShape<128, 32, 32, 4, 1, 4, 4>>;
+  using Gradient =
+      WidestFirst<TileShape<128, 128, 64, 4, 2, 3, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
+                  TileShape<32, 32, 128, 2, 2, 3, 3>>;
+};
+
+template <>
+struct Tiles<Math::kTf32> {
+  using Product = WidestFirst<TileShape<64, 128, 32, 2, 2, 4, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
+                              TileShape<64, 32, 32, 4, 1, 4, 4>>;
+  using Gradient =
+      WidestFirst<TileShape<128, 128, 32, 4, 2, 3, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
+                  TileShape<32, 32, 64, 2, 2, 3, 3>>;
+};
+
+template <>
+struct Tiles<Math::kSplitTf32> {
+  using Product = Tiles<Math::kTf32>::Product;
+  using Gradient =
+      WidestFirst<TileShape<128, 128, 32, 4, 2, 3, 1>, TileShape<64, 64, 32, 2, 2, 4, 3>,
+                  TileShape<32, 32, 64, 2, 2, 3, 3>>;
+};
+
+template <>
+struct Tiles<Math::kScalar> {
+  using Product = WidestFirst<TileShape<64, 32, 16, 2, 2, 4, 3>>;
+  using Gradient = WidestFirst<TileShape<64, 32, 16, 2, 2, 4, 3>>;
+};
+
+template <class T, Math kMath>
+void product(const MatmulProblem* problems, int count, const Context& context) {
+  int width = 0;
+  for (int i = 0; i < count; ++i) width = greater(width, problems[i].n);
+  Tiles<kMath>::Product::launch(width, [&](auto shape) {
+    return weight_transposed(*problems)
+               ? launch_product<T, kMath, decltype(shape), true>(problems, count, context)
+               : launch_product<T, kMath, decltype(shape), false>(problems, count, context);
+  });
+}
+
+template <class T, Math kMath>
+void gradient(const MatmulProblem* problems, int count, const Context& context) {
+  int width = 0;
+  for (int i = 0; i < count; ++i) width = greater(width, lesser(problems[i].k, problems[i].n));
+  Tiles<kMath>::Gradient::launch(width, [&](auto shape) {
+    return launch_gradient<T, kMath, decltype(shape)>(problems, count, context);
+  });
+}
+
+template <class T, Math kMath>
+constexpr MatmulVariant kVariant{product<T, kMath>, gradient<T, kMath>};
+
+}  // namespace gnnlayers::cuda

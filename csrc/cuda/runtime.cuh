@@ -1,0 +1,83 @@
+// Launching: error checks, the call's device and stream, and element types.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <climits>
+#include <stdexcept>
+#include <string>
+
+#include "common/base.h"
+
+namespace gnnlayers::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kThreads = 256;  // of a block, where a kernel has no reason to choose
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  throw std::runtime_error(std::string("gnnlayers: CUDA error: ") + cudaGetErrorString(status));
+}
+
+// The caller has made the device current for torch. This module has its own copy of the runtime,
+// which may not have seen this thread yet.
+inline void enter(const Context& context) { check(cudaSetDevice(context.device)); }
+
+inline cudaStream_t stream_of(const Context& context) {
+  return static_cast<cudaStream_t>(context.stream);
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads = kThreads;
+  int shared_bytes = 0;
+};
+
+// One thread for each of `count` things.
+inline Grid threads_for(int64_t count) { return {divide_up(count, kThreads)}; }
+
+__device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, const Context& context,
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT_MAX) throw std::length_error("gnnlayers: too large for one CUDA launch");
+  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+template <class Body>
+void dispatch_dtype(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return body(__half{});
+    case DType::kBFloat16:
+      return body(__nv_bfloat16{});
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat64:
+      return body(double{});
+  }
+}
+
+// Elements that move as one word of up to 16 bytes.
+template <class T, int kSize>
+struct alignas(lesser<int>(sizeof(T) * kSize, 16)) Pack {
+  T at[kSize];
+};
+
+template <class T>
+constexpr int kVector = 16 / sizeof(T);
+
+// Whether `data` and every multiple of the given element counts are on 16-byte boundaries.
+template <class T, class... Counts>
+GNN_INLINE bool vector_aligned(const void* data, Counts... counts) {
+  return (reinterpret_cast<uintptr_t>(data) | ... | (counts * sizeof(T))) % 16 == 0;
+}
+
+}  // namespace gnnlayers::cuda
