@@ -1,0 +1,1 @@
+"""The only Python that touches the compiled core."""

@@ -1,0 +1,42 @@
+"""What `gnnlayers info` prints."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+import gnnlayers
+from gnnlayers._backend import modules
+
+
+def versions() -> dict[str, str]:
+    found = {"gnnlayers": gnnlayers.__version__, "python": platform.python_version()}
+    found["torch"] = str(torch.__version__)
+    for package in ("torch-geometric", "lightning"):
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "not installed"
+    return found
+
+
+def _service(device: torch.device) -> str:
+    reason = modules.why_unserved(device)
+    return "compiled kernels" if reason is None else f"plain-torch reference, because {reason}"
+
+
+def report() -> str:
+    rows = versions() | modules.describe_builds()
+    rows["cpu"] = _service(torch.device("cpu"))
+    if not torch.cuda.is_available():
+        rows["cuda"] = "not served: " + (
+            "torch finds no GPU or no driver" if torch.version.cuda else "this torch has no CUDA"
+        )
+    for index in range(torch.cuda.device_count()):
+        service = _service(torch.device("cuda", index))
+        rows[f"cuda:{index}"] = f"{service} ({torch.cuda.get_device_name(index)})"
+    other = torch.accelerator.current_accelerator(check_available=True)
+    if other is not None and other.type != "cuda":
+        rows[other.type] = _service(other)
+    width = max(map(len, rows))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())

@@ -1,0 +1,84 @@
+"""Remembers what was built from index tensors, for as long as they live and stay the same."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import kernels, modes
+
+Value = TypeVar("Value")
+
+# Entries go with their tensors. The bound is for data sets that keep thousands of graphs alive.
+_CAPACITY = 256
+
+
+class _Entry(NamedTuple):
+    stamps: list[Hashable]
+    value: Any
+    watchers: list[weakref.ref[Tensor]]
+
+
+_entries: dict[Hashable, _Entry] = {}  # least recently used first
+_trimming = threading.Lock()
+_enabled = True
+
+
+def clear_cache() -> None:
+    """Forgets the groupings of all plain tensors. A `Graph` keeps its own."""
+    _entries.clear()
+
+
+def set_cache_enabled(enabled: bool) -> None:
+    """Turns the cache on or off for the process. Off, a plain tensor is sorted at every call."""
+    global _enabled
+    _enabled = enabled
+    if not enabled:
+        clear_cache()
+
+
+def _stamp(tensor: Tensor) -> Hashable | None:
+    """What changes when the tensor does; None if a change might not show."""
+    # Writes through NumPy or `.data` leave the version alone, and inference tensors have none.
+    version = None if tensor.is_inference() else tensor._version
+    digest = kernels.checksum(tensor) if tensor.is_cpu else None
+    if digest is None and (version is None or tensor.is_cpu):
+        return None
+    return version, digest, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def cached(
+    build: Callable[..., Value],
+    tensors: Sequence[Tensor | None],
+    *arguments: Any,
+    device: torch.device,
+) -> Value:
+    """`build(*tensors, *arguments)`, whose result lives on `device` and refers to no argument."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    for tensor in present:
+        if not modes.can_keep(tensor):
+            return build(*tensors, *arguments)
+    if not _enabled or modes.is_capturing(device):
+        return build(*tensors, *arguments)
+
+    # An entry serves the stream that built it, since another might read it unfinished.
+    key = build, *map(id, tensors), arguments, modes.current_stream(device)
+    stamps = [_stamp(tensor) for tensor in present]
+    entry = _entries.pop(key, None)
+    if entry is None or entry.stamps != stamps:
+        del entry  # frees the stale groupings before new ones are made
+        with torch.inference_mode(False):
+            value = build(*tensors, *arguments)
+        if None in stamps:
+            return value
+        evict = _entries.pop
+        entry = _Entry(stamps, value, [weakref.ref(t, lambda _: evict(key, None)) for t in present])
+    _entries[key] = entry
+    if len(_entries) > _CAPACITY:
+        with _trimming:
+            for stale in list(_entries)[:-_CAPACITY]:
+                _entries.pop(stale, None)
+    return entry.value

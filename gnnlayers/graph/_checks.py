@@ -1,0 +1,168 @@
+"""Checks of index arguments. What the host cannot read is made harmless on the device instead."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import kernels, modes
+from gnnlayers._backend.op import Op, Tensors
+from gnnlayers.graph._cache import cached
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class OutOfRangeError(IndexError, ValueError):
+    """An index names a row that does not exist. PyG raises one base or the other for that."""
+
+
+def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise ValueError(f"{name} must be a dense tensor, got {value.layout}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device} like the other arguments, got {value.device}")
+
+
+def check_shape(name: str, value: Tensor, shape: Sequence[int | None]) -> None:
+    """None in `shape` allows any size."""
+    fits = value.dim() == len(shape)
+    for wanted, size in zip(shape, value.shape, strict=False):
+        fits = fits and (wanted is None or wanted == size)
+    if not fits:
+        expected = ", ".join(["*" if size is None else str(size) for size in shape])
+        raise ValueError(f"{name} must have shape [{expected}], got {list(value.shape)}")
+
+
+def as_index(
+    name: str, value: Any, shape: Sequence[int | None], device: torch.device | None = None
+) -> Tensor:
+    """An integer argument as a plain tensor."""
+    check_tensor(name, value, device)
+    if value.dtype not in _INTEGERS:
+        raise ValueError(f"{name} must hold integers, got {value.dtype}")
+    check_shape(name, value, shape)
+    # PyG's EdgeIndex and Index wrap a plain tensor.
+    return value.as_tensor() if hasattr(value, "as_tensor") else value
+
+
+def value_ranges(indices: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """The least and greatest value of equally long vectors, with one sync; (0, -1) if empty."""
+    if indices[0].numel() == 0:
+        return [(0, -1)] * len(indices)
+    ends = modes.read(torch.stack([end for index in indices for end in index.aminmax()]))
+    return list(zip(ends[::2], ends[1::2], strict=True))
+
+
+def _check_bound(name: str, bound: int) -> None:
+    if bound > kernels.MOST_ROWS:
+        raise ValueError(f"{name} may refer to at most {kernels.MOST_ROWS} rows, got {bound}")
+
+
+def check_range(name: str, value_range: tuple[int, int], bound: int) -> None:
+    low, high = value_range
+    _check_bound(name, bound)
+    if low < 0 or high >= bound:
+        raise OutOfRangeError(f"{name} must lie in [0, {bound}), got {low if low < 0 else high}")
+
+
+def own_copy(index: Tensor) -> Tensor:
+    return index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+
+
+class _Bound(NamedTuple):
+    name: str
+    bound: int
+
+
+class _CheckIndex(Op[_Bound]):
+    """For calls that must not sync: raises on the CPU, and elsewhere turns a bad index into -1."""
+
+    differentiable = False
+
+    def allocate(self, values: Tensors, indices: Tensors, options: _Bound) -> list[Tensor]:
+        return [values[0].new_empty(values[0].shape, dtype=torch.int32)]
+
+    def kernel(self, values: Tensors, indices: Tensors, options: _Bound) -> list[Tensor]:
+        if not values[0].is_cpu:
+            return self.reference(values, indices, options)
+        check_range(options.name, value_ranges(values)[0], options.bound)
+        return [own_copy(values[0])]
+
+    def reference(self, values: Tensors, indices: Tensors, options: _Bound) -> list[Tensor]:
+        index = values[0].long()
+        return [torch.where((index >= 0) & (index < options.bound), index, -1).int()]
+
+
+_check_index = _CheckIndex("check_index", _Bound)
+
+
+def checked_index(index: Tensor, name: str, bound: int) -> Tensor:
+    """An int32 copy of a vector whose values must lie in [0, bound)."""
+    if not modes.can_read(index):
+        return _check_index([index], [], _Bound(name, bound))[0]
+    check_range(name, value_ranges([index])[0], bound)
+    return own_copy(index)
+
+
+def check_ptr_values(ptr: Tensor, name: str, rows: int) -> None:
+    _check_bound(name, rows)
+    first, last, decreases = modes.read(torch.stack([ptr[0], ptr[-1], (ptr[1:] < ptr[:-1]).any()]))
+    if decreases:
+        raise ValueError(f"{name} must not decrease")
+    if first != 0 or last != rows:
+        raise ValueError(f"{name} must run from 0 to {rows}, got {first} to {last}")
+
+
+class _Placement(NamedTuple):
+    name: str
+    rows: int
+    device: torch.device
+
+
+def _place_ptr(ptr: Tensor, name: str, rows: int, device: torch.device) -> Tensor:
+    if modes.is_capturing(device):
+        raise ValueError(f"{name} must be on {device} while a CUDA graph is captured")
+    check_ptr_values(ptr, name, rows)
+    return own_copy(ptr).to(device, non_blocking=True)
+
+
+class _PlacePtr(Op[_Placement]):
+    """Checks a CPU `ptr` when the traced program runs, and copies it to the rows' device."""
+
+    differentiable = False
+
+    def allocate(self, values: Tensors, indices: Tensors, options: _Placement) -> list[Tensor]:
+        return [values[0].new_empty(values[0].shape, dtype=torch.int32, device=options.device)]
+
+    def kernel(self, values: Tensors, indices: Tensors, options: _Placement) -> list[Tensor]:
+        return [_place_ptr(values[0], *options)]
+
+    def reference(self, values: Tensors, indices: Tensors, options: _Placement) -> list[Tensor]:
+        return [own_copy(values[0]).to(options.device)]
+
+
+_place_ptr_op = _PlacePtr("place_ptr", _Placement)
+
+
+def checked_ptr(
+    name: str, ptr: Any, segments: int, rows: int, device: torch.device, *, of: str
+) -> Tensor:
+    """`ptr` on `device`. One on the CPU is checked; one on a GPU is left to the kernels' guards.
+
+    `of` names the argument that gave the number of segments.
+    """
+    ptr = as_index(name, ptr, (None,))
+    if ptr.shape[0] != segments + 1:
+        raise ValueError(
+            f"{name} must have {segments + 1} entries, since {of} gives {segments} segments, "
+            f"got {ptr.shape[0]}"
+        )
+    if not ptr.is_cpu:
+        check_tensor(name, ptr, device)
+        return ptr if ptr.dtype in (torch.int64, torch.int32) else ptr.int()
+    if not modes.can_read(ptr):
+        return _place_ptr_op([ptr], [], _Placement(name, rows, device))[0]
+    return cached(_place_ptr, [ptr], name, rows, device, device=device)

@@ -1,0 +1,155 @@
+"""`RGCNConv` and `FastRGCNConv`."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn
+import torch_geometric.typing
+from torch import Tensor
+
+from gnnlayers._backend.fallback import fall_back
+from gnnlayers.graph import Graph
+from gnnlayers.graph._arguments import grouped_index, relational_graph
+from gnnlayers.graph._checks import check_tensor
+from gnnlayers.nn._pyg import DropInConv
+from gnnlayers.ops._checks import autocast, check_factor, check_float
+from gnnlayers.ops._edges import gather_rows
+from gnnlayers.ops._relational import RelationalSum
+
+__all__ = ["FastRGCNConv", "RGCNConv"]
+
+Nodes = Tensor | None  # features, ids, or None for all ids in turn
+
+
+class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
+    """The relational graph convolution, with PyG's constructor:
+
+        out[i] = x[i] @ root + bias + sum over r of AGGR over edges (j, r, i) of x[j] @ weight[r]
+
+    `aggr` (mean, sum, min or max) acts for each relation apart, on features before the matrix and
+    on ids after the lookup. A relation without an edge into a node adds 0.
+
+    >>> conv = RGCNConv(8, 4, num_relations=2)
+    >>> conv(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]]), torch.tensor([0, 1])).shape
+    torch.Size([3, 4])
+    """
+
+    def forward(
+        self,
+        x: Nodes | tuple[Nodes, Tensor],
+        edge_index: Tensor | Graph,
+        edge_type: Tensor | None = None,
+        *,
+        edge_type_ptr: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            x: Features [N, in_channels], integer ids [N] below `in_channels`, None for the ids
+                0 to `in_channels - 1`, or a pair of these for sources and targets.
+            edge_index: Integers [2, E], or a `Graph`.
+            edge_type: Integers [E]. Not needed with a `Graph` that has them.
+            edge_type_ptr: In place of `edge_type`, for edges sorted by type: relation r has edges
+                `edge_type_ptr[r]:edge_type_ptr[r + 1]`.
+            edge_weight: [E], differentiable. It scales each message; a mean still divides by the
+                number of edges.
+        """
+        reason = self._why_unfused(edge_index)
+        if reason is not None:
+            for name, extra in (("edge_type_ptr", edge_type_ptr), ("edge_weight", edge_weight)):
+                if extra is not None:
+                    raise ValueError(f"{name} needs the compiled path, but {reason}")
+            fall_back(type(self).__name__, reason)
+            return self._unfused(x, edge_index, edge_type)
+
+        source, target = self._checked_nodes(x)
+        reverse = self.flow == "target_to_source"
+        sources, targets = (
+            self.in_channels_l if v is None else v.shape[0] for v in (source, target)
+        )
+        size = (targets, sources) if reverse else (sources, targets)
+        device = self.weight.device
+        graph = relational_graph(
+            edge_index, edge_type, edge_type_ptr, size, self.num_relations, device
+        )
+        if edge_weight is not None:
+            check_float("edge_weight", edge_weight, (graph.num_edges,), device)
+        if (explained := self._explained_edges()) is not None:
+            check_float("edge_mask", explained, (graph.num_edges,), device)
+            edge_weight = explained if edge_weight is None else edge_weight * explained
+
+        out = self._aggregate(RelationalSum(graph, self._reducer(), edge_weight, reverse), source)
+        if out.shape[0] < targets:  # a Graph of inferred size ends at its last edge's node
+            out = torch.nn.functional.pad(out, (0, 0, 0, targets - out.shape[0]))
+        return self._add_own(out.to(self.weight.dtype), target)
+
+    def _checked_nodes(self, x: Any) -> tuple[Nodes, Nodes]:
+        source, target = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+        if isinstance(x, tuple) and target is None:
+            raise ValueError("x[1] must be a tensor: it gives the number of targets")
+        root_width = None if self.root is None else self.root.shape[0]
+        for nodes, width in ((source, self.in_channels_l), (target, root_width)):
+            if nodes is not None:
+                check_tensor("x", nodes, self.weight.device)
+            if nodes is not None and nodes.is_floating_point():
+                check_factor("x", nodes, (None, width), self.weight)
+            elif self.num_blocks is not None:
+                raise ValueError("x must hold features: num_blocks does not support ids or None")
+        return source, target
+
+    def _aggregate(self, relations: RelationalSum, source: Nodes) -> Tensor:
+        weight = self.weight
+        if source is None or not source.is_floating_point():
+            if source is not None:
+                source = grouped_index("x", source, (None,), weight.shape[1], weight.device)[0]
+            return relations.of_ids(source, weight, self.comp)
+        if self.comp is not None:
+            weight = (self.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+        return relations.of_features(source, weight)
+
+    def _add_own(self, out: Tensor, target: Nodes) -> Tensor:
+        root, bias = self.root, self.bias
+        if root is None:
+            return out if bias is None else out + bias
+        if target is not None and target.is_floating_point():
+            rows = autocast(target)
+            return out + (rows @ root if bias is None else torch.addmm(bias, rows, root))
+        if target is not None:
+            own = gather_rows(
+                root, *grouped_index("x", target, (None,), root.shape[0], root.device)
+            )
+        elif root.shape[0] >= out.shape[0]:
+            own = root if root.shape[0] == out.shape[0] else root[: out.shape[0]]
+        else:
+            raise ValueError(f"x=None needs {out.shape[0]} target ids, got {root.shape[0]}")
+        return out + own if bias is None else out + own + bias
+
+    def _unfused(self, x: Any, edge_index: Any, edge_type: Tensor | None) -> Tensor:
+        if isinstance(edge_index, Graph):
+            keep = edge_index.mask
+            edge_type = edge_index.edge_type if edge_type is None else edge_type
+            edge_index = edge_index.edge_index
+            if keep is not None and edge_type is not None:
+                edge_index, edge_type = edge_index[:, keep], edge_type[keep]
+        source, target = x if isinstance(x, tuple) else (x, x)
+        if not (
+            torch_geometric.typing.WITH_SEGMM
+            and self._stock is torch_geometric.nn.RGCNConv
+            and self.num_bases is None
+            and self.num_blocks is None
+            and all(isinstance(value, Tensor) for value in (source, target, edge_index, edge_type))
+            and source.is_floating_point()
+        ):
+            return super().forward(x, edge_index, edge_type)
+
+        # With pyg-lib installed, PyG may aggregate over all relations at once: another formula.
+        out = source.new_zeros(target.shape[0], self.out_channels)
+        size = source.shape[0], target.shape[0]
+        for relation, weight in enumerate(self.weight):
+            edges = edge_index[:, edge_type == relation]
+            out = out + self.propagate(edges, x=source, edge_type_ptr=None, size=size) @ weight
+        return self._add_own(out, target)
+
+
+class FastRGCNConv(RGCNConv, torch_geometric.nn.FastRGCNConv):
+    """`RGCNConv` under PyG's other name. They differ only where they fall back to PyG's code."""

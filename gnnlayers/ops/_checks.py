@@ -1,0 +1,53 @@
+"""Checks of floating-point arguments, and autocast."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend.kernels import FLOATS
+from gnnlayers.graph._checks import check_shape, check_tensor
+
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The type that matrix products run in under autocast; None outside of it."""
+    kind = device.type
+    known = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return torch.get_autocast_dtype(kind) if known and torch.is_autocast_enabled(kind) else None
+
+
+def _product_dtype(tensor: Tensor) -> torch.dtype:
+    dtype = _autocast_dtype(tensor.device)
+    return tensor.dtype if dtype is None or tensor.dtype == torch.float64 else dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as it enters a matrix product."""
+    dtype = _product_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def check_float(
+    name: str, value: Any, shape: Sequence[int | None], device: torch.device | None = None
+) -> None:
+    check_tensor(name, value, device)
+    if value.dtype not in FLOATS:
+        raise ValueError(f"{name} must be float16, bfloat16, float32 or float64, got {value.dtype}")
+    check_shape(name, value, shape)
+
+
+def check_factor(name: str, value: Any, shape: Sequence[int | None], like: Tensor | None) -> None:
+    """Checks an operand of a matrix product with `like`."""
+    check_float(name, value, shape, None if like is None else like.device)
+    if like is None or value.dtype == like.dtype:
+        return
+    if _product_dtype(value) != _product_dtype(like):
+        raise ValueError(f"{name} must be {like.dtype} like the other factor, got {value.dtype}")
+
+
+def as_factor(
+    name: str, value: Any, shape: Sequence[int | None], like: Tensor | None = None
+) -> Tensor:
+    check_factor(name, value, shape, like)
+    return autocast(value)

@@ -1,0 +1,129 @@
+"""R-GCN's aggregation: reduce for each (target, relation) pair, multiply by type, sum by target."""
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend.kernels import Grouping, accumulator
+from gnnlayers.graph import Graph
+from gnnlayers.graph._cache import cached
+from gnnlayers.graph._group import group
+from gnnlayers.ops._checks import autocast
+from gnnlayers.ops._edges import gather_rows, reduce_edges
+from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._typed import Rows, typed_matmul
+
+
+def _ids_of(node: Tensor, ids: Tensor | None) -> Tensor:
+    return (
+        node if ids is None else torch.where(node < 0, -1, ids.index_select(0, node.clamp(min=0)))
+    )
+
+
+def _table_rows(
+    relation: Tensor, node: Tensor, ids: Tensor | None, relations: int, known_ids: int
+) -> tuple[Tensor, Tensor, Grouping]:
+    """Each pair's row in a table [relations * ids], and that index's grouping."""
+    own = _ids_of(node, ids)
+    row = torch.where(own < 0, -1, relation * known_ids + own)
+    return row, *group(row, relations * known_ids)
+
+
+def _by_id(
+    relation: Tensor, node: Tensor, ids: Tensor | None, relations: int, known_ids: int
+) -> tuple[Grouping, Rows]:
+    """The pairs grouped by id, and their relations in that order."""
+    _, by_id = group(_ids_of(node, ids), known_ids)
+    relation = relation.index_select(0, by_id.order)
+    return by_id, Rows(relation, relations, group(relation, relations)[1])
+
+
+class RelationalSum:
+    """`out[i] = sum over r of (reduce over edges (j, r, i) of edge_weight * x[j]) @ weight[r]`.
+
+    `reducer` is sum, mean, min or max. Arguments are already checked, and may have more sources
+    and relations than the graph. With `reverse`, edges run from row 1 to row 0.
+    """
+
+    def __init__(
+        self, graph: Graph, reducer: str, edge_weight: Tensor | None, reverse: bool
+    ) -> None:
+        self._groupings, self._mask = graph._groupings.for_call(), graph._mask
+        self._source, self._target = ("target", "source") if reverse else ("source", "target")
+        self._source_pair, self._target_pair = f"{self._source}_pair", f"{self._target}_pair"
+        self._reducer, self._edge_weight = reducer, edge_weight
+        self._linear = reducer in ("sum", "mean")
+
+    def of_features(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x is [sources, in], and weight [relations, in, out] or [relations, blocks, in, out]."""
+        x, weight = self._cut(x, self._source), self._cut(autocast(weight), "relation")
+        if self._linear:
+            x = autocast(x)  # an extreme is still chosen in x's own precision
+        if self._linear and 2 * weight.shape[-1] <= weight.shape[-2]:
+            # Narrowing first leaves the edges much less to carry.
+            ptr = self._groupings.pairs(self._source).ptr
+            narrow = typed_matmul(x, ptr, weight, gather=self._nodes_of_pairs(self._source))
+            return self._reduce(narrow, self._source_pair, self._target)
+        reduced = autocast(self._reduce(x, self._source, self._target_pair))
+        ptr = self._groupings.pairs(self._target).ptr
+        return typed_matmul(reduced, ptr, weight, scatter=self._nodes_of_pairs(self._target))
+
+    def of_ids(self, ids: Tensor | None, weight: Tensor, comp: Tensor | None) -> Tensor:
+        """Reduces rows `ids[j]` of `weight[r]`, or with bases of `comp[r] @ weight`.
+
+        `ids` is checked int32, or None if a node's id is its number.
+        """
+        pairs = self._groupings.pairs(self._source)
+        relations = (weight if comp is None else comp).shape[0]
+        key, sizes = [pairs.relation, pairs.node, ids], (relations, weight.shape[1])
+        if comp is None:
+            index = cached(_table_rows, key, *sizes, device=weight.device)
+            rows = gather_rows(weight.flatten(0, 1), *index)
+        else:
+            # An id's rows in all bases are one small matrix, so the mixed table is never built.
+            (order, ptr, _), gather = cached(_by_id, key, *sizes, device=weight.device)
+            scatter = Rows(order, order.shape[0])
+            rows = typed_matmul(comp, ptr, weight.transpose(0, 1), gather=gather, scatter=scatter)
+        if self._linear:
+            return self._reduce(rows, self._source_pair, self._target)
+        extremes = self._reduce(rows, self._source_pair, self._target_pair)
+        edges = self._groupings.pairs_as_edges(self._target)
+        message = Message("copy", Operand(extremes.unsqueeze(1), EDGE))
+        return reduce_edges(edges, message, 1)[0].squeeze(1)
+
+    def _cut(self, tensor: Tensor, side: str) -> Tensor:
+        size = self._groupings.sizes[side]
+        return tensor if tensor.shape[0] == size else tensor[:size]
+
+    def _nodes_of_pairs(self, end: str) -> Rows:
+        groupings = self._groupings
+        return Rows(
+            groupings.pairs(end).node, groupings.sizes[end], groupings.pairs_by_node(end)[1]
+        )
+
+    def _shares(self, like: Tensor) -> Tensor:
+        """One over each (target, relation) pair's number of edges."""
+        if self._mask is None:
+            return self._groupings.pair_shares(self._target, like.dtype)
+        edges = self._groupings.edges({self._target_pair: True}, self._mask)
+        ones = like.new_ones(1, dtype=accumulator(like.dtype)).expand(edges.sizes[EDGE], 1, 1)
+        (counts,) = reduce_edges(edges, Message("copy", Operand(ones, EDGE)), 1)
+        return counts.flatten().clamp(min=1).reciprocal()
+
+    def _reduce(self, x: Tensor, origin: str, onto: str) -> Tensor:
+        """Reduces the rows of `x`, which lie on side `origin`, along the edges onto side `onto`."""
+        sides = {onto: True, origin: x.requires_grad and torch.is_grad_enabled()}
+        weight, weight_side = self._edge_weight, EDGE
+        if weight is not None:
+            weight = weight.to(accumulator(x.dtype))
+            if self._reducer == "mean":
+                pair = self._groupings.pairs(self._target).of_edge
+                weight = weight * self._shares(x).index_select(0, pair.clamp(min=0))
+        elif self._reducer == "mean":
+            sides.setdefault(self._target_pair, False)
+            weight, weight_side = self._shares(x), 1 if onto == self._target_pair else 3
+        weighting = None if weight is None else Operand(weight.unsqueeze(1), weight_side)
+        message = Message("copy", Operand(x.unsqueeze(1), 2), None, weighting)
+        edges = self._groupings.edges(sides, self._mask)
+        return reduce_edges(edges, message, 1, "sum" if self._linear else self._reducer)[0].squeeze(
+            1
+        )

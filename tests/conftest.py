@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import gnnlayers
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])
+def dtype(request):
+    return getattr(torch, request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_strict():
+    """No test passes on a fallback unless it asks for one."""
+    torch.manual_seed(0)
+    with gnnlayers.strict():
+        yield
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Allows fallbacks, and lets each be reported anew."""
+    monkeypatch.setattr("gnnlayers._backend.fallback._reported", set())
+    with gnnlayers.strict(False):
+        yield
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

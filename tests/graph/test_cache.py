@@ -1,0 +1,128 @@
+import gc
+
+import pytest
+import torch
+
+import gnnlayers
+from gnnlayers.graph import _cache, _group
+from gnnlayers.nn import RGCNConv
+from gnnlayers.ops import segment_matmul
+
+from support import awkward_graph
+
+
+@pytest.fixture
+def conv(device):
+    gnnlayers.clear_cache()
+    return RGCNConv(4, 4, 5).to(device)
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(40, 4, device=device, requires_grad=True)
+
+
+@pytest.fixture
+def sorts(monkeypatch):
+    calls, sort = [], _group.sort
+    monkeypatch.setattr(_group, "sort", lambda *args: calls.append(1) or sort(*args))
+    return calls
+
+
+def assert_current(conv, x, edge_index, edge_type):
+    fresh = gnnlayers.Graph(edge_index, 40, edge_type, 5)
+    assert torch.equal(conv(x, edge_index, edge_type), conv(x, fresh))
+
+
+def test_layers_and_epochs_sort_once(device, conv, x, sorts):
+    edges = awkward_graph(device)
+    conv(x, *edges).sum().backward()
+    assert sorts
+    sorts.clear()
+    conv(conv(x, *edges), *edges).sum().backward()
+    assert not sorts
+    gnnlayers.clear_cache()
+    conv(x, *edges)
+    assert sorts
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_a_prepared_graph_is_never_sorted_again(device, x, sorts, flow):
+    edge_index, edge_type = awkward_graph(device)
+    graph = gnnlayers.Graph(edge_index, 40, edge_type).prepare()
+    sorts.clear()
+    for width in (1, 4):
+        RGCNConv(4, width, 5, flow=flow).to(device)(x, graph.masked(edge_type > 0)).sum().backward()
+    assert not sorts
+
+
+def test_turning_it_off(device, conv, x):
+    edges = awkward_graph(device)
+    gnnlayers.set_cache_enabled(False)
+    try:
+        assert_current(conv, x, *edges)
+        assert not _cache._entries
+    finally:
+        gnnlayers.set_cache_enabled(True)
+
+
+def test_new_tensors_at_old_addresses_and_edits_in_place(device, conv, x):
+    for _ in range(10):
+        edge_index, edge_type = awkward_graph(device, hub=5)
+        assert_current(conv, x, edge_index, edge_type)
+        edge_index[1, 0] = 39
+        assert_current(conv, x, edge_index, edge_type)
+        edge_type[0] = 1
+        assert_current(conv, x, edge_index, edge_type)
+        del edge_index, edge_type
+
+
+def test_edits_that_leave_the_version_alone():
+    conv, x, (edge_index, edge_type) = RGCNConv(4, 4, 5), torch.randn(40, 4), awkward_graph("cpu")
+    conv(x, edge_index, edge_type)
+    edge_index.numpy()[:] = edge_index.numpy()[::-1].copy()  # the same values in another order
+    assert_current(conv, x, edge_index, edge_type)
+    edge_type.data[-1] = 1
+    assert_current(conv, x, edge_index, edge_type)
+
+    ptr, weight = torch.tensor([0, 1, 2]), torch.tensor([[[1.0]], [[2.0]]])
+    assert segment_matmul(torch.ones(2, 1), ptr, weight).tolist() == [[1], [2]]
+    ptr.numpy()[1] = 2
+    assert segment_matmul(torch.ones(2, 1), ptr, weight).tolist() == [[1], [1]]
+
+
+def test_inference_tensors(device, conv, x):
+    with torch.inference_mode():
+        edge_index, edge_type = awkward_graph(device)
+        conv(x, edge_index, edge_type)
+        edge_index[1, 0] = 39
+        assert_current(conv, x, edge_index, edge_type)
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_training_after_a_first_call_in_inference_mode(device, conv, x, as_graph):
+    edges = edge_index, edge_type = awkward_graph(device)
+    with torch.inference_mode():
+        if as_graph:
+            edges = (gnnlayers.Graph(edge_index, 40, edge_type, 5),)
+        first = conv(x, *edges)
+    out = conv(x, *edges)
+    out.sum().backward()
+    assert torch.equal(out, first)
+    assert x.grad.abs().sum() > 0
+
+
+def test_entries_die_with_their_tensors_and_are_bounded(device, conv, x, monkeypatch):
+    gc.disable()
+    try:
+        edges = awkward_graph(device)
+        conv(x, *edges)
+        assert len(_cache._entries) == 1
+        del edges
+        assert not _cache._entries
+    finally:
+        gc.enable()
+    monkeypatch.setattr(_cache, "_CAPACITY", 3)
+    for edges in (kept := [awkward_graph(device, hub=1) for _ in range(5)]):
+        conv(x, *edges)
+    assert len(_cache._entries) == 3 < len(kept)

@@ -1,0 +1,241 @@
+"""The reduce and map kernels, over their functors."""
+
+import contextlib
+import operator
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gnnlayers import Graph
+from gnnlayers._backend.kernels import accumulator
+from gnnlayers.ops._edges import dot_edges, reduce_edges
+from gnnlayers.ops._message import EDGE, Message, Operand
+
+from support import (
+    assert_differentiable_twice,
+    assert_matches_formula,
+    awkward_graph,
+    leaf,
+    opcheck_calls,
+    poison,
+    reference_route,
+)
+
+TARGET, SOURCE, RELATION = 1, 2, 3
+COMBINES = {
+    "copy": lambda a, b: a,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+}
+
+
+@pytest.fixture(params=["kernel", "reference"])
+def route(request):
+    with reference_route() if request.param == "reference" else contextlib.nullcontext():
+        yield
+
+
+class Case:
+    """weight[e] * combine(a[source], b[relation]) on a graph, by the kernels and by a loop."""
+
+    def __init__(self, graph, combine, grouped=True):
+        self.graph, self.combine = graph, combine
+        sides = {"target": True, "source": grouped, "relation": grouped}
+        self.edges = graph._groupings.edges(sides, graph.mask)
+        self.keep = graph.edge_type >= 0 if graph.mask is None else graph.mask
+
+    def inputs(self, outer, inner, dtype):
+        """Values on a grid, so that messages are exact, and tie alike, in every type."""
+        graph, powers = self.graph, torch.tensor([-2, -1, 0.5, 1, 2])
+        a = torch.randint(-8, 9, (graph.size[0], outer, inner)) / 4
+        b = powers[torch.randint(5, (graph.num_relations, outer, inner))]
+        weight = powers[torch.randint(5, (graph.num_edges, outer))]
+        values = (a, b, weight) if self.combine != "copy" else (a, weight)
+        return [value.to(graph.device, dtype).requires_grad_() for value in values]
+
+    def message(self, a, *rest):
+        rhs = Operand(rest[0], RELATION) if self.combine != "copy" else None
+        weight = Operand(rest[-1].to(accumulator(a.dtype)), EDGE)
+        return Message(self.combine, Operand(a, SOURCE), rhs, weight)
+
+    def reduce(self, reducer):
+        return lambda *v: torch.stack(reduce_edges(self.edges, self.message(*v), TARGET, reducer))
+
+    def values(self, a, *rest):
+        b = rest[0][self.graph.edge_type] if self.combine != "copy" else None
+        return COMBINES[self.combine](a[self.graph.edge_index[0]], b)
+
+    def formula(self, reducer):
+        def by_loop(*inputs):
+            values, rows = self.values(*inputs), []
+            weighted, targets = inputs[-1][..., None] * values, self.graph.edge_index[1]
+            for target in range(self.graph.size[1]):
+                (mine,) = (self.keep & (targets == target)).nonzero(as_tuple=True)
+                terms = weighted[mine]
+                stats = {"sum": terms.sum(0), "squares": (terms * values[mine]).sum(0)}
+                stats["min"] = terms.amin(0) if len(mine) else stats["sum"]
+                stats["max"] = terms.amax(0) if len(mine) else stats["sum"]
+                rows.append(torch.stack([s for n, s in stats.items() if reducer in (n, "moments")]))
+            return torch.stack(rows, 1)
+
+        return by_loop
+
+
+def typed_graph(device, masked=True, hub=600):
+    edge_index, edge_type = awkward_graph(device, 20, 12, hub=hub)
+    graph = Graph(edge_index, (20, 12), edge_type, 5)
+    keep = (torch.rand(graph.num_edges).to(device) < 0.8) & (edge_index[1] != 3)
+    return graph.masked(keep) if masked else graph
+
+
+@pytest.mark.parametrize("combine", COMBINES)
+@pytest.mark.parametrize("reducer", ["sum", "min", "max", "moments"])
+@pytest.mark.parametrize(("outer", "inner"), [(1, 33), (2, 16)])
+def test_reduce_matches_the_formula(device, dtype, combine, reducer, outer, inner):
+    case = Case(typed_graph(device, masked=outer == 2), combine)
+    inputs = case.inputs(outer, inner, dtype)
+    assert_matches_formula(case.reduce(reducer), case.formula(reducer), *inputs)
+
+
+@pytest.mark.parametrize("combine", COMBINES)
+@pytest.mark.parametrize("inner", [7, 520])
+def test_map_and_dot_match_the_formula(device, dtype, combine, inner):
+    case = Case(typed_graph(device, hub=20), combine)
+    inputs, keep = case.inputs(2, inner, dtype), case.keep[:, None, None]
+    assert_matches_formula(
+        lambda *v: reduce_edges(case.edges, case.message(*v), EDGE)[0],
+        lambda *v: v[-1][..., None] * case.values(*v) * keep,
+        *inputs,
+    )
+    weight = inputs.pop()
+    assert_matches_formula(
+        lambda c, *v: dot_edges(case.edges, case.message(*v, weight), Operand(c, TARGET)).to(dtype),
+        lambda c, *v: (case.values(*v) * c[case.graph.edge_index[1]] * keep).sum(2),
+        leaf(12, 2, inner, device=device, dtype=dtype),
+        *inputs,
+    )
+
+
+@given(
+    degrees=st.lists(st.sampled_from([0, 1, 3, 255, 256, 257, 512, 700]), min_size=1, max_size=6),
+    inner=st.sampled_from([0, 1, 3, 4, 100, 132, 300]),
+    reducer=st.sampled_from(["sum", "max", "moments"]),
+)
+def test_groups_of_any_length_and_width(device, degrees, inner, reducer):
+    target = torch.arange(len(degrees)).repeat_interleave(torch.tensor(degrees))
+    source = torch.randint(9, target.shape)
+    graph = Graph(
+        torch.stack([source, target]).to(device), (9, len(degrees)), source.to(device) % 2, 2
+    )
+    case = Case(graph, "mul", grouped=False)
+    inputs = case.inputs(1, inner, torch.float32)
+    assert_matches_formula(case.reduce(reducer), case.formula(reducer), *inputs)
+
+
+@pytest.mark.parametrize("combine", COMBINES)
+@pytest.mark.parametrize("reducer", ["sum", "moments"])
+def test_second_gradients_and_the_reference(device, combine, reducer):
+    case = Case(typed_graph(device, hub=4), combine)
+    inputs = case.inputs(2, 3, torch.float64)
+    with reference_route():
+        assert_matches_formula(case.reduce(reducer), case.formula(reducer), *inputs)
+    untied = [(value + torch.rand_like(value) / 8).detach().requires_grad_() for value in inputs]
+    assert_differentiable_twice(case.reduce(reducer), *untied)
+
+
+def test_broadcast_and_strided_operands(device, dtype):
+    case = Case(typed_graph(device), "mul")
+    a, b, weight = case.inputs(3, 8, dtype)
+
+    def through_views(function):
+        def viewed(a, b, weight):
+            a = a.permute(2, 1, 0).contiguous().permute(2, 1, 0)
+            return function(a, b[:, :, :1].expand(b.shape), weight[:, :1].expand(weight.shape))
+
+        return viewed
+
+    functions = case.reduce("sum"), case.formula("sum")
+    assert_matches_formula(*map(through_views, functions), a, b, weight)
+
+
+def segment_reduce(values, groups, count, reducer, device, dtype=torch.float32, **options):
+    """The reduced values, and a function from an upstream gradient to theirs."""
+    values = torch.tensor(values, device=device, dtype=dtype, requires_grad=True)
+    groups = torch.tensor(groups, device=device)
+    edges = Graph(groups.expand(2, -1), count)._groupings.edges({"target": True}, None)
+    poison(device)
+    message = Message("copy", Operand(values.view(-1, 1, 1), EDGE))
+    out = reduce_edges(edges, message, 1, reducer, **options)[0].flatten()
+    return out.tolist(), lambda up: torch.autograd.grad(out, values, out.new_tensor(up))[0].tolist()
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize(
+    ("reducer", "values", "grads"),
+    [("sum", [0, 3, 3, 0, 0], [2, 2, 3]), ("max", [0, 2, 3, 0, 0], [0, 2, 3])],
+)
+def test_empty_groups(device, reducer, values, grads):
+    out, backward = segment_reduce([1, 2, 3], [1, 1, 2], 5, reducer, device)
+    assert (out, backward([1, 2, 3, 4, 5])) == (values, grads)
+
+
+@pytest.mark.usefixtures("route")
+def test_extremes(device, dtype):
+    def reduce(values, reducer, **options):
+        return segment_reduce(values, [0] * len(values), 2, reducer, device, dtype, **options)
+
+    assert reduce([-3, -1, -2], "max")[0] == [-1, 0]
+    assert reduce([torch.inf] * 2, "min")[0] == [torch.inf, 0]
+    assert reduce([-torch.inf] * 600, "max")[0] == [-torch.inf, 0]
+    for values in ([1, torch.nan], [torch.nan] + [1] * 600):
+        assert str(reduce(values, "max")[0]) == "[nan, 0.0]"
+    assert reduce([1], "max", finite_empty=True)[0] == [1, torch.finfo(dtype).min]
+    assert reduce([1], "min", finite_empty=True)[0] == [1, torch.finfo(dtype).max]
+    assert reduce([2, 2, 1], "max")[1]([1, 1]) == [0.5, 0.5, 0]
+    assert reduce([2, 2, 1], "max")[1]([-1, 1]) == [-0.5, -0.5, 0]
+    assert reduce([0, -1, -2], "max")[1]([1, 1]) == [1, 0, 0]
+    assert reduce([2, 2, 1], "max", split_ties=False)[1]([1, 1]) == [1, 1, 0]
+
+
+@pytest.mark.usefixtures("route")
+@pytest.mark.parametrize(("half", "total"), [(torch.float16, 5000), (torch.bfloat16, 4992)])
+def test_half_types_accumulate_in_float32(device, half, total):
+    assert segment_reduce([1] * 5000, [0] * 5000, 1, "sum", device, half)[0] == [total]
+
+
+def test_more_ties_than_float16_can_count(device):
+    _, backward = segment_reduce([1] * 2**17, [0] * 2**17, 1, "max", device, torch.float16)
+    assert set(backward([1024])) == {2**-7}
+
+
+def test_direction_and_a_second_derivative(device):
+    edge_index = torch.tensor([[0, 1, 1, 2], [0, 0, 1, 1]], device=device)
+    edges = Graph(edge_index, (3, 2))._groupings.edges({"target": True, "source": True}, None)
+    x = torch.tensor([1.0, 2, 3], device=device, requires_grad=True)
+    weight = Operand(torch.tensor([[1.0], [2], [1], [3]], device=device), EDGE)
+    (y,) = reduce_edges(edges, Message("copy", Operand(x.view(3, 1, 1), 2), None, weight), 1)
+    (grad,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    assert grad.tolist() == [10, 42, 66]
+    assert torch.autograd.grad(grad.sum(), x)[0].tolist() == [6, 20, 24]
+
+
+def test_element_offsets_are_64_bit(device):
+    rows = 2**24 + 1
+    x = torch.empty(rows, 1, 128, dtype=torch.float16, device=device)  # mostly never touched
+    x[:1000], x[-1] = 0, 7
+    source = torch.cat([torch.arange(1000), torch.tensor([rows - 1])]).to(device)
+    graph = Graph(torch.stack([source, source * 0]), (rows, 1))
+    edges = graph._groupings.edges({"target": True, "source": False}, None)
+    (out,) = reduce_edges(edges, Message("copy", Operand(x, 2)), 1, "max")
+    assert out.unique().tolist() == [7]
+
+
+def test_opcheck(device):
+    case = Case(typed_graph(device, hub=4), "mul")
+    inputs = case.inputs(2, 3, torch.float32)
+    names = opcheck_calls(lambda: case.reduce("moments")(*inputs).sum().backward())
+    assert names == {"reduce_edges", "dot_edges"}

@@ -1,0 +1,58 @@
+"""The typed matmul below the public checks: heads, repeated rows, and a `ptr` nobody has read."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gnnlayers.graph._group import group
+from gnnlayers.ops._typed import Rows, typed_matmul
+
+from support import assert_matches_formula, leaf, poison, ptr_of
+
+
+@pytest.mark.parametrize(("heads", "k", "n"), [(3, 5, 2), (4, 32, 32), (2, 136, 72)])
+def test_heads_with_gathered_and_summed_rows(device, dtype, heads, k, n):
+    ptr = ptr_of([300, 0, 40, 1]).to(device)
+    types = torch.arange(4, device=device).repeat_interleave(ptr.diff())
+    source, target = torch.randint(30, (2, 341), device=device, dtype=torch.int32)
+    gather, scatter = (Rows(index, 31, group(index, 31)[1]) for index in (source, target))
+
+    def formula(x, weight, bias):
+        terms = torch.einsum("ihk,ihkn->ihn", x[source].view(-1, heads, k), weight[types])
+        return x.new_zeros(31, heads * n).index_add(0, target, (terms + bias[types]).flatten(1))
+
+    shapes = (31, heads * k), (4, heads, k, n), (4, heads, n)
+    assert_matches_formula(
+        lambda x, w, b: typed_matmul(x, ptr, w, b, gather=gather, scatter=scatter),
+        formula,
+        *(leaf(*shape, device=device, dtype=dtype) for shape in shapes),
+    )
+
+
+def ones_through(ptr, rows, device):
+    shapes = (rows, 32), (len(ptr) - 1, 32, 32), (len(ptr) - 1, 32)
+    inputs = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
+    poison(device)
+    out = typed_matmul(inputs[0], torch.tensor(ptr, device=device), *inputs[1:])
+    poison(device)
+    return out, *torch.autograd.grad(out.sum(), inputs)
+
+
+def test_rows_that_ptr_leaves_out_are_zero(device):
+    out, grad_x, grad_weight, grad_bias = ones_through([1, 3, 6], 64, device)
+    assert out.unique(dim=1).flatten().tolist() == [0] + [33] * 5 + [0] * 58
+    assert grad_x.unique(dim=1).flatten().tolist() == [0] + [32] * 5 + [0] * 58
+    assert grad_weight.flatten(1).unique(dim=1).tolist() == [[2], [3]]
+    assert grad_bias.unique(dim=1).tolist() == [[2], [3]]
+
+
+@given(
+    st.lists(st.integers(-50, 9000) | st.sampled_from([-(2**40), 2**40]), min_size=2, max_size=9)
+)
+def test_any_ptr_writes_every_element_and_stays_in_bounds(device, ptr):
+    out, grad_x, *sums = ones_through(ptr, 8000, device)
+    assert set(out.unique().tolist()) <= {0, 33}
+    assert set(grad_x.unique().tolist()) <= {0, 32}
+    for grad in sums:
+        assert ((grad >= 0) & (grad == grad.round())).all()

@@ -1,0 +1,116 @@
+"""Inputs and comparisons that the tests share."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import gnnlayers
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+# Of an element, relative to the largest one: a few roundings in that type.
+TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5, torch.float64: 1e-12}
+
+
+def assert_near(actual, expected, dtype=None):
+    scale = expected.abs().max().item() if expected.numel() else 0
+    tolerance = TOLERANCE[dtype or actual.dtype] * scale
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance)
+
+
+def poison(device):
+    """Leaves NaN in the memory that the next allocations will get."""
+    sizes = [4**i for i in range(2, 10) for _ in range(3)]
+    del [torch.full((size,), torch.nan, device=device) for size in sizes][:]
+
+
+def leaf(*shape, device, dtype=torch.float32):
+    return torch.randn(shape).to(device, dtype).requires_grad_()
+
+
+def assert_matches_formula(function, formula, *inputs):
+    """Compares values and all gradients with those of `formula` in float64."""
+    exact = [value.detach().double().requires_grad_() for value in inputs]
+    expected = formula(*exact)
+    poison(inputs[0].device)
+    actual = function(*inputs)
+    assert actual.dtype == inputs[0].dtype
+    assert_near(actual, expected)
+
+    upstream = torch.randn(actual.shape).to(actual)
+    wanted = torch.autograd.grad(expected, exact, upstream.double(), materialize_grads=True)
+    poison(actual.device)
+    for grad, right in zip(torch.autograd.grad(actual, inputs, upstream), wanted, strict=True):
+        assert_near(grad, right, actual.dtype)
+
+
+def assert_differentiable_twice(function, *inputs):
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def ptr_of(sizes):
+    return torch.tensor([0, *sizes]).cumsum(0)
+
+
+def awkward_graph(device, sources=40, targets=40, relations=5, hub=600):
+    """Directed edges with duplicates, loops, a hub at each end, two isolated last nodes, and no
+    edge of relation 1."""
+    count = 3 * targets + 2 * hub
+    source, target = torch.randint(sources - 2, (count,)), torch.randint(targets - 2, (count,))
+    edge_type = torch.randint(relations, (count,))
+    target[:hub], edge_type[: hub * 3 // 4], source[hub : 2 * hub] = 1, 0, 2
+    edge_type[edge_type == 1] = 0
+    order = torch.randperm(count)
+    return torch.stack([source, target])[:, order].to(device), edge_type[order].to(device)
+
+
+@contextlib.contextmanager
+def reference_route():
+    """Runs ops as on a device without kernels."""
+    unserved = mock.patch("gnnlayers._backend.op.why_unserved", return_value="a test says so")
+    gnnlayers.clear_cache()
+    with unserved, gnnlayers.strict(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore", gnnlayers.FallbackWarning)
+        yield
+    gnnlayers.clear_cache()
+
+
+def opcheck_calls(function):
+    """Runs `opcheck` on each distinct call of our registered ops that `function` makes."""
+    calls = {}
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "gnnlayers":
+                calls.setdefault((op, str([a for a in args if isinstance(a, str)])), args)
+            return op(*args, **(kwargs or {}))
+
+    with Record():
+        function()
+    for (op, _), (values, given, *rest) in calls.items():
+        # Slots past the fourth of an edge op hold its gate, which is a constant.
+        fresh = [
+            value.detach().requires_grad_(value.is_floating_point() and i < sum(given[:4]))
+            for i, value in enumerate(values)
+        ]
+        torch.library.opcheck(op, (fresh, given, *rest))
+    return {op.name().removeprefix("gnnlayers::") for op, _ in calls}
+
+
+def run_python(code, cwd, **environment):
+    """What `code` prints in a new process."""
+    script = cwd / "script.py"
+    script.write_text(textwrap.dedent(code))
+    with mock.patch.dict("os.environ", environment):
+        done = subprocess.run(
+            [sys.executable, script], cwd=cwd, capture_output=True, text=True, timeout=300
+        )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
