@@ -1,0 +1,72 @@
+"""Seeded inputs with the sizes and the skew of public data sets, and none of their locality."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# nodes, edges, about the largest degree, relations
+_GRAPHS = {
+    "cora": (2_708, 10_556, 168, 1),
+    "arxiv": (169_343, 2_315_598, 13_161, 1),
+    "reddit": (232_965, 114_615_892, 21_657, 1),
+    "products": (2_449_029, 123_718_280, 17_481, 1),
+    "fb15k237": (14_541, 544_230, 7_614, 474),
+    "wn18rr": (40_943, 173_670, 482, 22),
+    "yago310": (123_182, 2_158_080, 61_044, 74),
+    "am": (1_666_764, 11_976_642, 200_000, 266),
+    "mag": (1_939_743, 42_222_014, 700_000, 8),
+}
+
+# rows, segments
+_SEGMENTS = {
+    "small": (58_086, 90),
+    "few": (2_000_000, 8),
+    "skewed": (2_000_000, 266),
+    "many": (500_000, 4_096),
+}
+
+
+@dataclass(frozen=True)
+class TypedEdges:
+    edge_index: Tensor
+    edge_type: Tensor
+    nodes: int
+    relations: int
+
+
+def _shares(choices: int, exponent: float) -> Tensor:
+    """Probabilities that fall with a power of the rank."""
+    sizes = torch.arange(1, choices + 1, dtype=torch.float64).pow(-exponent)
+    return sizes / sizes.sum()
+
+
+def _exponent_for(choices: int, largest_share: float) -> float:
+    exponent, step = 2.0, 1.0
+    for _ in range(19):
+        exponent += step if _shares(choices, exponent)[0] < largest_share else -step
+        step /= 2
+    return exponent
+
+
+def _sample(shares: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    device = generator.device
+    draws = torch.rand(count, dtype=torch.float64, generator=generator, device=device)
+    return torch.bucketize(draws, shares.cumsum(0)[:-1].to(device))
+
+
+def graph(name: str, device: torch.device) -> TypedEdges:
+    """Unsorted edges whose ends follow a power law, and whose types follow Zipf's."""
+    nodes, edges, degree, relations = _GRAPHS[name]
+    generator = torch.Generator(device).manual_seed(0)
+    names = torch.randperm(nodes, generator=generator, device=device)
+    ranks = _sample(_shares(nodes, _exponent_for(nodes, degree / edges)), 2 * edges, generator)
+    edge_type = _sample(_shares(relations, 1), edges, generator)
+    return TypedEdges(names[ranks].view(2, edges), edge_type, nodes, relations)
+
+
+def row_types(name: str) -> tuple[Tensor, Tensor]:
+    """Shuffled types that follow Zipf's law, and the `ptr` of their sorted order, on the CPU."""
+    rows, segments = _SEGMENTS[name]
+    types = _sample(_shares(segments, 1), rows, torch.Generator().manual_seed(0))
+    return types, torch.searchsorted(types.sort().values, torch.arange(segments + 1))
