@@ -7,6 +7,21 @@
 
 namespace gnnlayers::cuda {
 
+// Starts copying kBytes from `row + column`, or zeros if `row` is null. CuTe's atom for this takes
+// references, which cannot be null.
+template <int kBytes, class T>
+__device__ void copy_or_zero(const T* row, int column, T* to) {
+  const uint32_t shared = cute::cast_smem_ptr_to_uint(to), size = row ? kBytes : 0;
+  const uintptr_t from = reinterpret_cast<uintptr_t>(row) + column * sizeof(T);
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
+                 "r"(size));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(from),
+                 "n"(kBytes), "r"(size));
+  }
+}
+
 // One factor of a tile product: kSize rows (or columns) of the result by kDepth. It keeps the
 // orientation that it has in global memory, depth along its rows if kDepthMajor. Rows are padded so
 // that the matrix instructions' loads meet no bank twice.
@@ -40,7 +55,7 @@ struct SharedTile {
       const T* from = row < rows && column < columns ? source(row) : nullptr;
       T& to = data[row * kPitch + column];
       if constexpr (sizeof(T) >= 4) {
-        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<T>::copy(from[column], to, from != nullptr);
+        copy_or_zero<sizeof(T)>(from, column, &to);
       } else {
         to = from ? from[column] : T{};  // there is no asynchronous copy of two bytes
       }
@@ -50,7 +65,6 @@ struct SharedTile {
  private:
   template <int kBlockThreads, class Source>
   __device__ void load_vectors(int rows, int columns, Source source) {
-    using Word = cute::uint128_t;
     constexpr int kLanes = kColumns / kVector<T>, kStep = kBlockThreads / kLanes;
     constexpr int kPasses = kRows / kStep;
     static_assert(kBlockThreads % kLanes == 0 && kRows % kStep == 0);
@@ -63,10 +77,7 @@ struct SharedTile {
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Word>::copy(
-          *reinterpret_cast<const Word*>(from[pass] + column),
-          *reinterpret_cast<Word*>(data + (first + pass * kStep) * kPitch + column),
-          from[pass] != nullptr);
+      copy_or_zero<16>(from[pass], column, data + (first + pass * kStep) * kPitch + column);
     }
   }
 };
