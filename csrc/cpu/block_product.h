@@ -17,30 +17,40 @@ constexpr int kVectorBytes = 16, kTileVectors = 2;
 
 constexpr int kBlock = 128;
 
+// Accumulators in rows that lie `pitch` apart.
+template <class A>
+struct Matrix {
+  A* data;
+  int64_t pitch;
+
+  GNN_INLINE A* row(int i) const { return data + i * pitch; }
+  GNN_INLINE Matrix from(int i, int j) const { return {data ? row(i) + j : nullptr, pitch}; }
+};
+
 // Up to kBlock by kBlock accumulators. Rows are padded with zeros to whole vectors, and lie an odd
 // number of cache lines apart so that a column does not fall into a few cache sets.
 template <class A>
 struct Block {
   static constexpr int kLanes = kVectorBytes / sizeof(A);
-  typedef A Vector __attribute__((vector_size(kVectorBytes), may_alias));
+  typedef A Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(A)), may_alias));
 
   int pitch;
   alignas(64) A data[kBlock * (kBlock + 64 / sizeof(A))];
 
   GNN_INLINE static int vectors(int columns) { return divide_up(columns, kLanes); }
   GNN_INLINE A* row(int i) { return data + i * pitch; }
-  GNN_INLINE const A* row(int i) const { return data + i * pitch; }
 
-  GNN_INLINE void set_width(int columns) {
+  GNN_INLINE Matrix<A> with_width(int columns) {
     constexpr int kLine = 64 / sizeof(A);
     pitch = (divide_up(columns, kLine) | 1) * kLine;
+    return {data, pitch};
   }
 
   // Takes `rows` rows from source(i), which is null for a row of zeros.
   template <class Source>
   GNN_INLINE void pack(int rows, int columns, Source source) {
     constexpr int kLookAhead = 4;
-    set_width(columns);
+    with_width(columns);
     for (int i = 0; i < rows && columns > 0; ++i) {
       const auto* ahead = i + kLookAhead < rows ? source(i + kLookAhead) : nullptr;
       if (ahead) prefetch(ahead, columns);
@@ -56,7 +66,7 @@ struct Block {
   // Takes the transpose of a matrix whose rows lie `stride` apart.
   template <class T>
   GNN_INLINE void pack_transposed(int rows, int columns, const T* from, int64_t stride) {
-    set_width(columns);
+    with_width(columns);
     for (int i = 0; i < rows; ++i) pad(i, columns);
     const int step = pitch;
     for (int j = 0; j < columns; ++j, from += stride) {
@@ -79,15 +89,15 @@ struct LeftFactor {
 };
 
 template <class A, int kRows, int kVectors>
-void multiply_tile(LeftFactor<A> a, const A* b, A* c, int pitch, int depth, bool accumulate) {
+void multiply_tile(LeftFactor<A> a, Matrix<A> b, Matrix<A> c, int depth, Matrix<A> start) {
   using Vector = typename Block<A>::Vector;
   Vector sums[kRows][kVectors] = {};
-  for (int d = 0; d < depth; ++d, a.data += a.depth_stride, b += pitch) {
+  for (int d = 0; d < depth; ++d, a.data += a.depth_stride, b.data += b.pitch) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] += a.data[i * a.row_stride] * reinterpret_cast<const Vector*>(b)[v];
+        sums[i][v] += a.data[i * a.row_stride] * reinterpret_cast<const Vector*>(b.data)[v];
       }
     }
   }
@@ -95,8 +105,8 @@ void multiply_tile(LeftFactor<A> a, const A* b, A* c, int pitch, int depth, bool
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      Vector& out = reinterpret_cast<Vector*>(c + i * pitch)[v];
-      out = accumulate ? out + sums[i][v] : sums[i][v];
+      if (start.data) sums[i][v] += reinterpret_cast<const Vector*>(start.row(i))[v];
+      reinterpret_cast<Vector*>(c.row(i))[v] = sums[i][v];
     }
   }
 }
@@ -108,11 +118,11 @@ GNN_INLINE void with_constant(int count, Body body) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-// c = a @ b, or c += a @ b, for `rows` rows of `columns` columns.
+// c = start + a @ b, where `start` may be null or c itself, for `rows` rows of `columns` columns,
+// rounded up to whole vectors.
 template <class A>
-void multiply(LeftFactor<A> a, const Block<A>& b, Block<A>& c, int rows, int columns, int depth,
-              bool accumulate) {
-  c.set_width(columns);
+void multiply(LeftFactor<A> a, Matrix<A> b, Matrix<A> c, int rows, int columns, int depth,
+              Matrix<A> start) {
   const int vectors = Block<A>::vectors(columns);
   for (int v = 0; v < vectors; v += kTileVectors) {
     const int column = v * Block<A>::kLanes;
@@ -120,8 +130,8 @@ void multiply(LeftFactor<A> a, const Block<A>& b, Block<A>& c, int rows, int col
       for (int i = 0; i < rows; i += kTileRows) {
         with_constant<kTileRows>(rows - i, [&](auto tile_rows) {
           multiply_tile<A, decltype(tile_rows)::value, decltype(tile_vectors)::value>(
-              {a.data + i * a.row_stride, a.row_stride, a.depth_stride}, b.data + column,
-              c.row(i) + column, c.pitch, depth, accumulate);
+              {a.data + i * a.row_stride, a.row_stride, a.depth_stride}, b.from(0, column),
+              c.from(i, column), depth, start.from(i, column));
         });
       }
     });

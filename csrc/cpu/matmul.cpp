@@ -11,12 +11,12 @@ namespace {
 
 constexpr int kRows = kBlock / kTileRows * kTileRows;  // rows that a task takes at a time
 constexpr int kSegmentCost = 4 * kTileRows;            // of packing or storing a matrix, in rows
-constexpr int kInPlaceColumns = 64;                    // wider rows would crowd a few cache sets
+constexpr int kInPlaceColumns = 64;
 constexpr int64_t kProductsPerTask = 1 << 20;
 
 template <class A>
 struct Scratch {
-  Block<A> x, right, result;
+  Block<A> left, right, sums;
 };
 
 // Runs body(tile, scratch) for every tile of every part. The blocks are too large for a stack.
@@ -38,57 +38,71 @@ int part_count(const MatmulProblem& p, TileGrid grid, const Context& context) {
   return task_count(products, kProductsPerTask * grid.size(), most);
 }
 
-// Some rows of `x` as a left factor: in place if they can be, else packed into `block`.
-template <class T, class A>
-LeftFactor<A> left_factor(const IndexedRows& x, int first, int rows, int column, int columns,
-                          Block<A>& block) {
-  if constexpr (std::is_same_v<T, A>) {
-    if (!x.index && rows > 0 && columns <= kInPlaceColumns) {
-      return {x.at<T>(first, column), x.stride, 1};
+// Some rows and columns of an operand.
+struct Window {
+  const IndexedRows& of;
+  int first, rows, column, columns;
+
+  // Null unless the product can use the operand's own memory. Narrow rows do so little arithmetic
+  // that a copy would show; wide ones would crowd a few cache sets.
+  template <class T, class A>
+  Matrix<A> in_place() const {
+    const bool fits = rows > 0 && columns <= kInPlaceColumns && columns % Block<A>::kLanes == 0;
+    if constexpr (std::is_same_v<T, A>) {
+      if (!of.index && fits) return {of.at<T>(first, column), of.stride};
     }
+    return {};
   }
-  block.pack(rows, columns, [&](int i) { return x.at<T>(first + i, column); });
-  return {block.data, block.pitch, 1};
+
+  template <class T, class A>
+  Matrix<A> read(Block<A>& block) const {
+    if (const Matrix<A> own = in_place<T, A>(); own.data) return own;
+    block.pack(rows, columns, [&](int i) { return of.at<T>(first + i, column); });
+    return block.with_width(columns);
+  }
+};
+
+template <class A>
+GNN_INLINE void add_row(const A* from, int count, A* to) {
+#pragma omp simd
+  for (int j = 0; j < count; ++j) to[j] += from[j];
 }
 
 template <class T, class A = Accumulator<T>>
 void product_tile(const MatmulProblem& p, TileGrid::Tile tile, int parts, Scratch<A>& scratch) {
-  auto& [x, weight, result] = scratch;
   const int n0 = tile.n_tile * kBlock, n = lesser(kBlock, p.n - n0);
   const Cut first = p.segments.cut(tile.part, parts, kSegmentCost);
   const Cut last = p.segments.cut(tile.part + 1, parts, kSegmentCost);
-  alignas(64) A bias[kBlock];
+  const Matrix<A> weight = scratch.right.with_width(n);
+  alignas(64) A bias[kBlock] = {};
   int packed = -1;  // the segment whose whole matrix is in `weight`
 
   for (TileWalk<false> walk(p.segments, first, last); !walk.done();
        walk.advance(p.segments, kRows)) {
-    const int t = walk.segment, rows = walk.rows(kRows);
+    const int t = walk.segment, rows = walk.rows(kRows), y_column = tile.head * p.n + n0;
+    const Matrix<A> own = Window{p.y, walk.row, rows, y_column, n}.in_place<T, A>();
+    const Matrix<A> sums = own.data ? own : scratch.sums.with_width(n);
     const int depth = p.segments.typed(t) ? p.k : 0;
-    if (depth == 0) multiply<A>({}, weight, result, rows, n, 0, false);
+    const Matrix<A> start{p.bias && p.segments.typed(t) ? bias : nullptr, 0};
+    if (start.data) convert(p.bias_of<T>(t, tile.head) + n0, n, bias);
+    if (depth == 0) multiply<A>({}, weight, sums, rows, n, 0, start);
     for (int k0 = 0; k0 < depth; k0 += kBlock) {
       const int k = lesser(kBlock, depth - k0);
-      const auto left = left_factor<T>(p.x, walk.row, rows, tile.head * p.k + k0, k, x);
+      const Matrix<A> x =
+          Window{p.x, walk.row, rows, tile.head * p.k + k0, k}.read<T>(scratch.left);
       if (packed != t) {
         const T* from = p.weight_of<T>(t, tile.head) + k0 * p.k_stride + n0 * p.n_stride;
         if (p.n_stride == 1) {
-          weight.pack(k, n, [&](int i) { return from + i * p.k_stride; });
+          scratch.right.pack(k, n, [&](int i) { return from + i * p.k_stride; });
         } else {
-          weight.pack_transposed(k, n, from, p.n_stride);
+          scratch.right.pack_transposed(k, n, from, p.n_stride);
         }
         packed = depth <= kBlock ? t : -1;
       }
-      multiply<A>(left, weight, result, rows, n, k, k0 > 0);
+      multiply<A>({x.data, x.pitch, 1}, weight, sums, rows, n, k, k0 > 0 ? sums : start);
     }
-
-    const bool biased = p.bias && p.segments.typed(t);
-    if (biased) convert(p.bias_of<T>(t, tile.head) + n0, n, bias);
-    for (int i = 0; i < rows; ++i) {
-      A* sums = result.row(i);
-      if (biased) {
-#pragma omp simd
-        for (int j = 0; j < n; ++j) sums[j] += bias[j];
-      }
-      if (T* to = p.y.at<T>(walk.row + i, tile.head * p.n + n0)) convert(sums, n, to);
+    for (int i = 0; i < rows && !own.data; ++i) {
+      if (T* to = p.y.at<T>(walk.row + i, y_column)) convert(sums.row(i), n, to);
     }
   }
 }
@@ -96,14 +110,12 @@ void product_tile(const MatmulProblem& p, TileGrid::Tile tile, int parts, Scratc
 template <class T, class A = Accumulator<T>>
 void gradient_tile(const MatmulProblem& p, TileGrid::Tile tile, Cut first, Cut last,
                    SplitSums<A> splits, Scratch<A>& scratch) {
-  auto& [x, y, result] = scratch;
   const int k0 = tile.k_tile * kBlock, k = lesser(kBlock, p.k - k0);
   const int n0 = tile.n_tile * kBlock, n = lesser(kBlock, p.n - n0);
-  alignas(64) A bias[kBlock];
+  const Matrix<A> sums = scratch.sums.with_width(n);
+  alignas(64) A bias[kBlock], block_bias[kBlock];
   const auto store = [&](auto* matrix, auto* vector) {
-    for (int i = 0; i < k; ++i) {
-      convert(scratch.result.row(i), n, matrix + int64_t{k0 + i} * p.n + n0);
-    }
+    for (int i = 0; i < k; ++i) convert(sums.row(i), n, matrix + int64_t{k0 + i} * p.n + n0);
     if (vector && k0 == 0) convert(bias, n, vector + n0);
   };
 
@@ -112,18 +124,15 @@ void gradient_tile(const MatmulProblem& p, TileGrid::Tile tile, Cut first, Cut l
        walk.advance(p.segments, kRows)) {
     const int t = walk.segment, rows = walk.rows(kRows);
     if (!p.segments.typed(t)) continue;
-    const auto left = left_factor<T>(p.x, walk.row, rows, tile.head * p.k + k0, k, x);
-    y.pack(rows, n, [&](int i) { return p.y.at<T>(walk.row + i, tile.head * p.n + n0); });
-    multiply<A>({left.data, 1, left.row_stride}, y, result, k, n, rows, begun);
+    const Matrix<A> x = Window{p.x, walk.row, rows, tile.head * p.k + k0, k}.read<T>(scratch.left);
+    const Matrix<A> y = Window{p.y, walk.row, rows, tile.head * p.n + n0, n}.read<T>(scratch.right);
+    multiply<A>({x.data, 1, x.pitch}, y, sums, k, n, rows, begun ? sums : Matrix<A>{});
     if (!begun) fill(bias, n, A(0));
     if (p.bias && k0 == 0) {
       // Summing each block apart keeps a long segment's rounding error small.
-      for (int i = 1; i < rows; ++i) {
-        A *total = y.row(0), *values = y.row(i);
-#pragma omp simd
-        for (int j = 0; j < n; ++j) total[j] += values[j];
-      }
-      for (int j = 0; j < n && rows > 0; ++j) bias[j] += y.data[j];
+      fill(block_bias, n, A(0));
+      for (int i = 0; i < rows; ++i) add_row(y.row(i), n, block_bias);
+      add_row(block_bias, n, bias);
     }
 
     begun = !walk.ends_segment(kRows);
