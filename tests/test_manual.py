@@ -1,0 +1,40 @@
+"""The docstrings' examples, the manual's, and the example scripts all run."""
+
+import doctest
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "docs/graph.md", "docs/layers.md", "docs/ops.md"]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "gnnlayers").rglob("*.py"))
+    if ">>>" in path.read_text()
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstring_examples(name):
+    module = importlib.import_module(name)
+    failed, attempted = doctest.testmod(
+        module, extraglobs={"torch": importlib.import_module("torch")}
+    )
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_manuals_examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        exec(block, {})
+
+
+def test_the_rgcn_example_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/train_rgcn.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) > 0.9
