@@ -76,7 +76,8 @@ def reference_route():
     """Runs ops as on a device without kernels."""
     unserved = mock.patch("gnnlayers._backend.op.why_unserved", return_value="a test says so")
     gnnlayers.clear_cache()
-    with unserved, gnnlayers.strict(False), warnings.catch_warnings():
+    unknown = mock.patch("gnnlayers._backend.op.SERVED", set())
+    with unserved, unknown, gnnlayers.strict(False), warnings.catch_warnings():
         warnings.simplefilter("ignore", gnnlayers.FallbackWarning)
         yield
     gnnlayers.clear_cache()

@@ -1,121 +1,150 @@
-// Turns Python tuples into the kernels' argument structs. A tuple lists a struct's fields in their
-// order, with addresses as integers; gnnlayers/_backend/kernels.py is the other half.
+// Turns tensors into the kernels' argument structs, and copies those whose strides a kernel cannot
+// take. gnnlayers/_backend/kernels.py says what each argument is.
 #include "binding/kernels.h"
 
-#include <vector>
+#include <string_view>
 
-#include "common/kernels.h"
-
-namespace py = pybind11;
+#include "binding/tensors.h"
 
 namespace gnnlayers {
 namespace {
 
-// Reads a tuple's items in turn, each as the type that it initialises. Braced lists evaluate left
-// to right, so `Struct{next(), next()}` is well defined.
-class Fields {
- public:
-  explicit Fields(py::handle tuple) : tuple_(tuple.cast<py::tuple>()) {}
+using Name = std::string_view;
 
-  struct Item {
-    py::object value;
+// The enumerator whose place in `names` has this name.
+template <class Enum, size_t kCount>
+Enum named(Name name, const Name (&names)[kCount]) {
+  for (size_t i = 0; i < kCount; ++i) {
+    if (names[i] == name) return static_cast<Enum>(i);
+  }
+  throw py::value_error("gnnlayers: no kernel for '" + std::string(name) + "'");
+}
 
-    template <class T, class = std::enable_if_t<std::is_scalar_v<T>>>
-    operator T() const {
-      if constexpr (std::is_pointer_v<T>) {
-        return reinterpret_cast<T>(value.cast<uintptr_t>());
-      } else if constexpr (std::is_enum_v<T>) {
-        return static_cast<T>(value.cast<int>());
-      } else {
-        return value.cast<T>();
-      }
-    }
+Grouping grouping_of(const py::tuple& grouping) {
+  const Grouping result{address<int32_t>(grouping[1]), address<WorkItem>(grouping[2]),
+                        length(grouping[1]) - 1, length(grouping[0])};
+  checked_count(result.chunks());
+  return result;
+}
+
+// `read` is None or (tensor, index). A weight or a mask has no inner axis.
+Operand operand_of(Call& call, py::handle read, bool has_inner = true) {
+  if (read.is_none()) return {};
+  const auto pair = read.cast<py::tuple>();
+  py::handle tensor = pair[0];
+  Axes stride = strides(tensor);
+  if (has_inner && stride[-1] > 1) stride = strides(tensor = call.contiguous(tensor));
+  // A tensor without elements has no address, but null means absent.
+  const void* data = address(tensor);
+  return {data ? data : reinterpret_cast<void*>(16),
+          address<int32_t>(pair[1]),
+          checked_count(sizes(tensor)[0]),
+          stride[0],
+          stride.count() > 1 + has_inner ? stride[1] : 0,
+          has_inner ? lesser<int64_t>(stride[-1], 1) : 0};
+}
+
+EdgeTerms terms_of(Call& call, int dtype, const py::tuple& terms) {
+  const auto reads = terms[0].cast<py::list>();
+  const auto message = [&](int first, py::handle combine) {
+    return Message{named<CombineKind>(combine.cast<Name>(), {"copy", "add", "sub", "mul", "div"}),
+                   operand_of(call, reads[first]), operand_of(call, reads[first + 1]),
+                   operand_of(call, reads[first + 2], false)};
   };
-
-  Item operator()() { return {tuple_[at_++]}; }
-  Fields nested() { return Fields((*this)().value); }
-  bool empty() const { return at_ == tuple_.size(); }
-
- private:
-  py::tuple tuple_;
-  size_t at_ = 0;
-};
-
-// An empty tuple is an absent operand, message or gate.
-Operand operand(Fields f) { return f.empty() ? Operand{} : Operand{f(), f(), f(), f(), f(), f()}; }
-
-Message message(Fields f) {
-  return {f(), operand(f.nested()), operand(f.nested()), operand(f.nested())};
+  const Axes size = sizes(reads[0].cast<py::tuple>()[0]);
+  return {static_cast<DType>(dtype),
+          size.count() == 3 ? checked_count(size[1]) : 1,
+          checked_count(size[-1]),
+          message(0, terms[1]),
+          reads.size() > 4 ? Gate{message(4, terms[2]), operand_of(call, reads[7])} : Gate{},
+          operand_of(call, terms[3], false)};
 }
 
-Gate gate(Fields f) { return f.empty() ? Gate{} : Gate{message(f.nested()), operand(f.nested())}; }
-
-EdgeTerms terms(Fields f) {
-  return {f(), f(), f(), message(f.nested()), gate(f.nested()), operand(f.nested())};
+IndexedRows rows_of(Call& call, py::handle tensor, py::handle index) {
+  Axes stride = strides(tensor);
+  if (stride[1] != 1) stride = strides(tensor = call.contiguous(tensor));
+  return {address(tensor), address<int32_t>(index), checked_count(sizes(tensor)[0]), stride[0]};
 }
 
-Grouping grouping(Fields f) { return {f(), f(), f(), f()}; }
-IndexedRows indexed_rows(Fields f) { return {f(), f(), f(), f()}; }
-Segments segments(Fields f) { return {f(), f(), f(), f()}; }
+MatmulProblem problem_of(Call& call, const py::tuple& product, Segments segments) {
+  MatmulProblem p;
+  p.x = rows_of(call, product[0], product[1]);
+  p.y = rows_of(call, product[2], product[3]);
+  p.segments = segments;
+  p.segments.rows = product[1].is_none() ? p.x.rows : length(product[1]);
 
-MatmulProblem problem(Fields f) {
-  const IndexedRows x = indexed_rows(f.nested()), y = indexed_rows(f.nested());
-  return {x, y, segments(f.nested()), f(), f(), f(), f(), f(), f(), f(), f(), f()};
+  py::handle weight = product[4];
+  const Axes size = sizes(weight);
+  Axes stride = strides(weight);
+  if (stride[-1] != 1 && stride[-2] != 1) stride = strides(weight = call.contiguous(weight));
+  p.weight = address(weight);
+  p.heads = size.count() == 4 ? checked_count(size[1]) : 1;
+  p.k = checked_count(size[-2]);
+  p.n = checked_count(size[-1]);
+  p.type_stride = size.count() > 2 ? stride[0] : 0;
+  p.head_stride = size.count() > 3 ? stride[1] : 0;
+  p.k_stride = stride[-2];
+  // Torch calls a tensor contiguous whatever the stride of an axis of size 1.
+  p.n_stride = p.n == 1 ? 1 : stride[-1];
+  p.bias = address(call.contiguous(product[5]));
+  return p;
 }
 
-// Runs `kernel` without the GIL. `where` is (device, stream, threads, allocate), and `allocate`
-// makes a tensor of so many bytes.
-template <class Kernel>
-void run(Fields where, Kernel kernel) {
-  Context context{where(), where(), where(), nullptr};
-  const py::object allocate = where().value;
-  std::vector<py::object> workspaces;
-  context.allocate = [&](size_t bytes) {
-    py::gil_scoped_acquire locked;
-    workspaces.push_back(allocate(bytes));
-    return reinterpret_cast<void*>(workspaces.back().attr("data_ptr")().cast<uintptr_t>());
-  };
-  py::gil_scoped_release unlocked;
-  kernel(context);
-}
-
-template <void (*kKernel)(const MatmulArgs&, const Context&)>
-void call_matmul(py::tuple where, py::tuple arguments) {
-  Fields f(arguments);
-  MatmulArgs args{f(), f(), nullptr, 0};
+template <auto kKernel>
+void call_matmul(py::tuple where, int dtype, bool tf32, py::list products, py::handle ptr) {
+  Call call(where);
+  Segments segments{nullptr, false, 1, 0};
+  if (!ptr.is_none()) {
+    segments = {address(call.contiguous(ptr)), element_size(ptr) == 8, length(ptr) - 1, 0};
+  }
   std::vector<MatmulProblem> problems;
-  while (!f.empty()) problems.push_back(problem(f.nested()));
-  args.problems = problems.data();
-  args.count = problems.size();
-  run(Fields(where), [&](const Context& context) { kKernel(args, context); });
+  for (const py::handle product : products) {
+    const MatmulProblem p = problem_of(call, product.cast<py::tuple>(), segments);
+    if (p.heads > 0 && p.n > 0) problems.push_back(p);
+  }
+  const int count = problems.size();
+  call.run(kKernel, MatmulArgs{static_cast<DType>(dtype), tf32, problems.data(), count});
+}
+
+void call_sort(py::tuple where, py::handle keys, int bits, py::handle sorted, py::handle order) {
+  Call call(where);
+  const int count = length(keys);
+  call.run(sort, SortArgs{address(call.contiguous(keys)), element_size(keys) == 8, bits, count,
+                          address(sorted), address<int32_t>(order)});
+}
+
+void call_segment(py::tuple where, py::handle sorted, py::tuple grouping) {
+  Call call(where);
+  call.run(segment, address<int32_t>(call.contiguous(sorted)), grouping_of(grouping));
+}
+
+void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::tuple grouping,
+                 double empty_bound, py::list outs) {
+  Call call(where);
+  ReduceArgs args{terms_of(call, dtype, terms),
+                  named<ReducerKind>(reducer, {"sum", "min", "max", "moments"}),
+                  grouping_of(grouping),
+                  empty_bound,
+                  {}};
+  for (size_t k = 0; k < outs.size() && k < kMaxOutputs; ++k) args.out[k] = address(outs[k]);
+  if (args.terms.outer > 0 && args.terms.inner > 0) call.run(reduce, args);
+}
+
+void call_map(py::tuple where, int dtype, py::tuple terms, py::handle out) {
+  Call call(where);
+  const MapArgs args{terms_of(call, dtype, terms), operand_of(call, terms[0].cast<py::list>()[3]),
+                     checked_count(sizes(out)[0]), address(out)};
+  call.run(map, args);
 }
 
 }  // namespace
 
 void bind_kernels(py::module_& module) {
   module.attr("CHUNK") = kChunk;
-  module.def("sort", [](py::tuple where, py::tuple arguments) {
-    Fields f(arguments);
-    const SortArgs args{f(), f(), f(), f(), f(), f()};
-    run(Fields(where), [&](const Context& context) { sort(args, context); });
-  });
-  module.def("segment", [](py::tuple where, py::tuple arguments) {
-    Fields f(arguments);
-    const int32_t* sorted = f();
-    const Grouping result = grouping(f.nested());
-    run(Fields(where), [&](const Context& context) { segment(sorted, result, context); });
-  });
-  module.def("reduce", [](py::tuple where, py::tuple arguments) {
-    Fields f(arguments);
-    ReduceArgs args{terms(f.nested()), f(), grouping(f.nested()), f(), {}};
-    for (int k = 0; k < kMaxOutputs && !f.empty(); ++k) args.out[k] = f();
-    run(Fields(where), [&](const Context& context) { reduce(args, context); });
-  });
-  module.def("map", [](py::tuple where, py::tuple arguments) {
-    Fields f(arguments);
-    const MapArgs args{terms(f.nested()), operand(f.nested()), f(), f()};
-    run(Fields(where), [&](const Context& context) { map(args, context); });
-  });
+  module.def("sort", call_sort);
+  module.def("segment", call_segment);
+  module.def("reduce", call_reduce);
+  module.def("map", call_map);
   module.def("typed_matmul", call_matmul<typed_matmul>);
   module.def("weight_gradient", call_matmul<weight_gradient>);
 }

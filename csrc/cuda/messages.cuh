@@ -61,6 +61,7 @@ struct EdgeValue {
   using A = Accumulator<T>;
   static constexpr int kWidth = V;
   static constexpr bool kHasGate = kGated;
+  static constexpr bool kLight = std::is_same_v<Combine, Copy> && V <= 4;
   static constexpr int kInFlight = kGated ? 2 : 4;
 
   MessageValue<T, V, Combine> message;

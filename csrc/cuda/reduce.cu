@@ -86,8 +86,13 @@ struct State {
   }
 };
 
+// Short groups are bound by latency, which only more resident warps hide. The plain reductions can
+// spare the registers for that.
+template <class Edge, class Reducer>
+constexpr int kLeastBlocks = Edge::kLight && Reducer::kOutputs == 1 ? 5 : 1;
+
 template <class Edge, class Reducer, class A = typename Edge::A>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<Edge, Reducer>)
     reduce_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials) {
   const EdgeTerms& terms = args.terms;
   const Teams::Place place = teams.place(Edge::kWidth);

@@ -35,6 +35,7 @@ struct Grid {
   int64_t blocks;
   int threads = kThreads;
   int shared_bytes = 0;
+  int layers = 1;  // the grid's second dimension
 };
 
 // One thread for each of `count` things.
@@ -47,7 +48,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, const Context& context,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT_MAX) throw std::length_error("gnnlayers: too large for one CUDA launch");
-  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
+  const dim3 blocks(grid.blocks, grid.layers);
+  kernel<<<blocks, grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
   check(cudaGetLastError());
 }
 

@@ -1,10 +1,19 @@
 """What torch is doing around a call. The only file that asks torch's private functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
+
+# False for autograd's batched gradients, and for tensors that torch.func has wrapped.
+has_storage = torch._C._has_storage
+any_autocast = torch._C._is_any_autocast_enabled
+# Of CUDA, by a device's number. A torch without CUDA lacks them.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def is_traced() -> bool:
@@ -21,13 +30,9 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Whether this is one of autograd's batched gradients, which have no memory of their own."""
-    return not torch.compiler.is_compiling() and not torch._C._has_storage(tensor)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and not tensor.is_meta
+def is_eager() -> bool:
+    """Neither traced nor transformed."""
+    return not is_traced() and not is_transformed()
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -36,7 +41,11 @@ def is_capturing(device: torch.device) -> bool:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at the tensor's values."""
-    return not is_traced() and is_plain(tensor) and not is_capturing(tensor.device)
+    return (
+        not is_traced()
+        and type(tensor) in PLAIN
+        and (tensor.is_cpu or not (tensor.is_meta or is_capturing(tensor.device)))
+    )
 
 
 def can_keep(tensor: Tensor) -> bool:
@@ -46,8 +55,13 @@ def can_keep(tensor: Tensor) -> bool:
 
 def read(tensor: Tensor) -> list[int]:
     """The values of a short integer vector, in one transfer where that is possible."""
-    return tensor.tolist() if torch._C._has_storage(tensor) else [int(v) for v in tensor]
+    return tensor.tolist() if has_storage(tensor) else [int(v) for v in tensor]
 
 
-def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+def allows_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def bare_apply(function: Any) -> Any:
+    """An `autograd.Function`'s `apply`, without the preamble that serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -12,6 +12,9 @@ _CURES = {
     "cuda": "reinstall gnnlayers with nvcc on the PATH",
 }
 
+# The devices that `why_unserved` has passed, for callers that cannot spare a call.
+SERVED: set[torch.device] = set()
+
 
 @functools.cache
 def _load(kind: str) -> ModuleType | str:
@@ -27,6 +30,7 @@ def _load(kind: str) -> ModuleType | str:
         return f"the {kind.upper()} module {problem}; {_CURES[kind]}"
 
 
+@functools.cache
 def module_for(kind: str) -> ModuleType:
     module = _load(kind)
     if isinstance(module, str):
@@ -50,7 +54,10 @@ def _probe(device: torch.device) -> str | None:
 @torch.compiler.assume_constant_result
 def why_unserved(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, with the cure; None if they can."""
-    return _probe(device)
+    reason = _probe(device)
+    if reason is None:
+        SERVED.add(device)
+    return reason
 
 
 def describe_builds() -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gnnlayers._backend import modes
 from gnnlayers._backend.fallback import fall_back
-from gnnlayers._backend.modules import why_unserved
+from gnnlayers._backend.modules import SERVED, why_unserved
 
 # Items are tensors or None. Each op knows which by position, so the checker is not asked to.
 Tensors = Sequence[Any]
@@ -28,11 +28,19 @@ _SCHEMA_TYPES = {
 class Saved(NamedTuple):
     """What a backward formula knows of its forward call."""
 
-    values: Tensors  # None where `keeps` let go
-    outputs: Tensors  # empty unless `keeps_outputs`
+    values: Tensors  # None where `keep` let go
+    outputs: Tensors  # those that `keep` kept
     indices: Tensors
     shapes: Sequence[Any]  # of all values
     needs: Sequence[bool]  # which values want a gradient
+
+
+def _why_reference(tensors: Sequence[Tensor]) -> str | None:
+    if modes.is_transformed():
+        return "torch.func and forward-mode differentiation run on plain torch"
+    if not torch.compiler.is_compiling() and not all(map(modes.has_storage, tensors)):
+        return "batched gradients run on plain torch"
+    return None if tensors[0].is_meta else why_unserved(tensors[0].device)
 
 
 class Op(Generic[Options]):
@@ -61,59 +69,54 @@ class Op(Generic[Options]):
         """The values' gradients, made of differentiable ops. An unused output's grad is None."""
         raise NotImplementedError
 
-    def keeps(self, needs: Sequence[bool], options: Options) -> Sequence[bool]:
-        """Which values `backward` reads."""
-        return [True] * len(needs)
-
-    def keeps_outputs(self, options: Options) -> bool:
-        return False
+    def keep(
+        self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: Options
+    ) -> Tensors:
+        """The values, with None for those that `backward` does not read; then outputs that it does."""
+        return values
 
     def __init__(self, name: str, options_type: type[Options]) -> None:
         self._name = f"gnnlayers::{name}"
-        self._eager = self._make_function(name)
+        self._tracked = modes.bare_apply(self._make_function(name))
         self._register(options_type)
         self._registered = getattr(torch.ops.gnnlayers, name).default
 
     def __call__(self, values: Tensors, indices: Tensors, options: Options) -> Sequence[Tensor]:
-        first = values[0]
-        reason = None if first.is_meta else why_unserved(first.device)
-        if modes.is_transformed():
-            reason = "torch.func and forward-mode differentiation run on plain torch"
-        plain, tracked = not modes.is_traced(), False
+        tracked = False
+        plain = modes.is_eager() and (
+            values[0].device in SERVED or not why_unserved(values[0].device)
+        )
         for value in values:
-            if value is not None:
-                plain = plain and modes.is_plain(value)
+            if plain and value is not None:
+                plain = type(value) in modes.PLAIN and modes.has_storage(value)
                 tracked = tracked or value.requires_grad
-                if modes.is_batched(value):
-                    reason = "batched gradients run on plain torch"
+        if plain and tracked and torch.is_grad_enabled():
+            return self._tracked((indices, options), *values)  # cheaper than the registered op
+        if plain:
+            return self.kernel(values, indices, options)
 
-        if reason is not None:
-            fall_back(self._name, reason)
-            return self.reference(values, indices, options)
-        if not plain:
-            given = [value is not None for value in values]
-            tensors = [value for value in values if value is not None]
+        given = [value is not None for value in values]
+        tensors = [value for value in values if value is not None]
+        reason = _why_reference(tensors)
+        if reason is None:
             return self._registered(tensors, given, list(indices), *options)
-        if tracked and torch.is_grad_enabled():
-            # A third of the registered op's host time.
-            return self._eager.apply((indices, options), *values)
-        return self.kernel(values, indices, options)
+        fall_back(self._name, reason)
+        return self.reference(values, indices, options)
 
     def _save(
         self, ctx: Any, values: Tensors, indices: Tensors, options: Options, outputs: Tensors
     ) -> None:
-        needs = [value is not None and value.requires_grad for value in values]
-        keeps = self.keeps(needs, options)
-        kept = [value if keep else None for value, keep in zip(values, keeps, strict=True)]
-        ctx.save_for_backward(*kept, *(outputs if self.keeps_outputs(options) else ()))
-        ctx.set_materialize_grads(False)
-        shapes = [None if value is None else value.shape for value in values]
+        needs, shapes = [], []
+        for value in values:
+            needs.append(value is not None and value.requires_grad)
+            shapes.append(None if value is None else value.shape)
+        ctx.save_for_backward(*self.keep(values, outputs, needs, options))
+        if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
         ctx.call = indices, shapes, needs, options
 
     def _differentiate(self, ctx: Any, grads: Tensors) -> list[Tensor | None]:
         indices, shapes, needs, options = ctx.call
-        if all(grad is None for grad in grads):
-            return [None] * len(needs)
         tensors, count = ctx.saved_tensors, len(needs)
         saved = Saved(tensors[:count], tensors[count:], indices, shapes, needs)
         return self.backward(grads, saved, options)

@@ -42,6 +42,8 @@ def set_cache_enabled(enabled: bool) -> None:
 
 def _stamp(tensor: Tensor) -> Hashable | None:
     """What changes when the tensor does; None if a change might not show."""
+    if type(tensor) not in modes.PLAIN:
+        return None
     # Writes through NumPy or `.data` leave the version alone, and inference tensors have none.
     version = None if tensor.is_inference() else tensor._version
     digest = kernels.checksum(tensor) if tensor.is_cpu else None
@@ -57,16 +59,17 @@ def cached(
     device: torch.device,
 ) -> Value:
     """`build(*tensors, *arguments)`, whose result lives on `device` and refers to no argument."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    for tensor in present:
-        if not modes.can_keep(tensor):
-            return build(*tensors, *arguments)
-    if not _enabled or modes.is_capturing(device):
+    if not modes.is_eager() or not _enabled or modes.is_capturing(device):
         return build(*tensors, *arguments)
+    present, stamps = [], []
+    for tensor in tensors:
+        if tensor is not None:
+            present.append(tensor)
+            stamps.append(_stamp(tensor))
 
     # An entry serves the stream that built it, since another might read it unfinished.
-    key = build, *map(id, tensors), arguments, modes.current_stream(device)
-    stamps = [_stamp(tensor) for tensor in present]
+    stream = modes.current_stream(device.index) if device.type == "cuda" else 0
+    key = build, *map(id, tensors), arguments, stream
     entry = _entries.pop(key, None)
     if entry is None or entry.stamps != stamps:
         del entry  # frees the stale groupings before new ones are made

@@ -28,9 +28,10 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
 
 def check_shape(name: str, value: Tensor, shape: Sequence[int | None]) -> None:
     """None in `shape` allows any size."""
-    fits = value.dim() == len(shape)
-    for wanted, size in zip(shape, value.shape, strict=False):
-        fits = fits and (wanted is None or wanted == size)
+    sizes = value.shape
+    fits = len(sizes) == len(shape)
+    for axis, wanted in enumerate(shape):
+        fits = fits and (wanted is None or wanted == sizes[axis])
     if not fits:
         expected = ", ".join(["*" if size is None else str(size) for size in shape])
         raise ValueError(f"{name} must have shape [{expected}], got {list(value.shape)}")
@@ -45,15 +46,21 @@ def as_index(
         raise ValueError(f"{name} must hold integers, got {value.dtype}")
     check_shape(name, value, shape)
     # PyG's EdgeIndex and Index wrap a plain tensor.
-    return value.as_tensor() if hasattr(value, "as_tensor") else value
+    return value if type(value) is Tensor or not hasattr(value, "as_tensor") else value.as_tensor()
 
 
 def value_ranges(indices: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """The least and greatest value of equally long vectors, with one sync; (0, -1) if empty."""
+    """The least and greatest value of each vector or matrix row, with one sync.
+
+    All have the same length. Without elements, a range is (0, -1).
+    """
+    matrices = [index if index.dim() == 2 else index[None] for index in indices]
+    count = sum([matrix.shape[0] for matrix in matrices])
     if indices[0].numel() == 0:
-        return [(0, -1)] * len(indices)
-    ends = modes.read(torch.stack([end for index in indices for end in index.aminmax()]))
-    return list(zip(ends[::2], ends[1::2], strict=True))
+        return [(0, -1)] * count
+    lows, highs = zip(*[matrix.aminmax(dim=1) for matrix in matrices], strict=True)
+    ends = modes.read(torch.cat(lows + highs))
+    return list(zip(ends[:count], ends[count:], strict=True))
 
 
 def _check_bound(name: str, bound: int) -> None:
@@ -163,6 +170,6 @@ def checked_ptr(
     if not ptr.is_cpu:
         check_tensor(name, ptr, device)
         return ptr if ptr.dtype in (torch.int64, torch.int32) else ptr.int()
-    if not modes.can_read(ptr):
+    if modes.is_traced() or type(ptr) not in modes.PLAIN:
         return _place_ptr_op([ptr], [], _Placement(name, rows, device))[0]
     return cached(_place_ptr, [ptr], name, rows, device, device=device)

@@ -57,7 +57,7 @@ class _Segment(Op[_Groups]):
     def kernel(self, values: Tensors, indices: Tensors, options: _Groups) -> list[Tensor]:
         (keys,) = values
         out = self.allocate(values, indices, options)
-        kernels.segment(keys.contiguous(), Grouping(keys, *out))
+        kernels.segment(keys, *out)
         return out
 
     def reference(self, values: Tensors, indices: Tensors, options: _Groups) -> list[Tensor]:
@@ -111,7 +111,7 @@ def find_pairs(
     offsets, work = _segment([sorted_pair], [], _Groups(count))
 
     pair_keys = torch.cat([keys, keys.new_full((1,), -1)]).index_select(0, offsets[:-1])
-    padding, divisor = pair_keys < 0, torch.sym_max(nodes, 1)
+    padding, divisor = pair_keys < 0, max(nodes, 1)
     pair_relation = torch.where(padding, relations, pair_keys // divisor).int()
     bounds = torch.arange(relations + 1, dtype=torch.int32, device=node.device)
     pairs = Pairs(

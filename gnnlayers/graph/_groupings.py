@@ -71,6 +71,7 @@ class Groupings:
         self.indices = indices
         self.sizes = sizes
         self.parts: dict[str, Any] = {}
+        self._layouts: dict[str, tuple[list[int], list[Any]]] = {}
         self._lasting = True
 
     def for_call(self) -> "Groupings":
@@ -83,7 +84,7 @@ class Groupings:
 
     def _part(self, name: str, build: Callable[[], Part]) -> Part:
         if name not in self.parts:
-            if self._lasting:
+            if self._lasting and torch.is_inference_mode_enabled():
                 # What is built while validating has to serve training too.
                 with torch.inference_mode(False):
                     self.parts[name] = build()
@@ -92,11 +93,12 @@ class Groupings:
         return self.parts[name]
 
     def _found_pairs(self, end: str) -> tuple[Pairs, Tensor, Grouping]:
-        def build() -> tuple[Pairs, Tensor, Grouping]:
-            relation, relations = self.indices["relation"], self.sizes["relation"]
-            return find_pairs(self.indices[end], self.sizes[end], relation, relations)
-
-        return self._part(f"{end}_pair", build)
+        return self.parts.get(f"{end}_pair") or self._part(
+            f"{end}_pair",
+            lambda: find_pairs(
+                self.indices[end], self.sizes[end], self.indices["relation"], self.sizes["relation"]
+            ),
+        )
 
     def _grouped(self, side: str) -> tuple[Tensor, Grouping]:
         if side in self.indices:
@@ -136,7 +138,13 @@ class Groupings:
 
     def edges(self, sides: dict[str, bool], mask: Tensor | None) -> Edges:
         """The named sides, numbered from 1; those marked True come with their grouping."""
-        tensors = [mask]
+        name = " ".join([side + "!" * grouped for side, grouped in sides.items()])
+        sizes, tensors = self._layouts.get(name) or self._layout(sides)
+        self._layouts[name] = sizes, tensors
+        return Edges(sizes, [mask, *tensors])
+
+    def _layout(self, sides: dict[str, bool]) -> tuple[list[int], list[Any]]:
+        tensors: list[Any] = []
         for side, grouped in sides.items():
             tensors.append(self._index(side))
             if grouped:
@@ -144,7 +152,7 @@ class Groupings:
                 tensors.extend([self._sorted_index(other, side) for other in sides])
             else:
                 tensors.extend([None] * (3 + len(sides)))
-        return Edges([self.indices["source"].shape[0], *[self._size(s) for s in sides]], tensors)
+        return [self.indices["source"].shape[0], *[self._size(s) for s in sides]], tensors
 
     def prepare(self, sides: Sequence[str]) -> None:
         for side in sides:

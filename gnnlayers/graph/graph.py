@@ -33,26 +33,29 @@ def _count(name: str, value: Any) -> int | None:
     return value
 
 
-def _checked(indices: dict[str, Tensor], given: dict[str, Any], square: bool) -> Groupings:
-    """Groupings that own checked copies of `indices`. A size of None is inferred."""
-    if not modes.can_read(indices["source"]):
-        for size in given.values():
-            if size is None:
-                raise ValueError("size and num_relations must be given under tracing or capture")
-        guard = _checks.checked_index
-        return Groupings(
-            {s: guard(i, _ARGUMENT_OF[s], given[s]) for s, i in indices.items()}, given
-        )
+def _checked(tensors: list[Tensor], given: dict[str, Any], square: bool) -> Groupings:
+    """Groupings that own checked copies of `edge_index` and perhaps `edge_type`.
 
-    ranges = dict(zip(indices, _checks.value_ranges(list(indices.values())), strict=True))
+    A size of None is inferred.
+    """
+    if not modes.can_read(tensors[0]):
+        indices = {}
+        for side, index in zip(given, [*tensors[0].unbind(), *tensors[1:]], strict=True):
+            if given[side] is None:
+                raise ValueError("size and num_relations must be given under tracing or capture")
+            indices[side] = _checks.checked_index(index, _ARGUMENT_OF[side], given[side])
+        return Groupings(indices, given)
+
+    with torch.inference_mode(False):
+        copies = [*_checks.own_copy(tensors[0]).unbind(), *map(_checks.own_copy, tensors[1:])]
+    ranges = dict(zip(given, _checks.value_ranges(tensors), strict=True))
     least = {side: high + 1 for side, (_, high) in ranges.items()}
     if square:
         least["source"] = least["target"] = max(least["source"], least["target"])
     sizes = {side: least[side] if size is None else size for side, size in given.items()}
     for side, size in sizes.items():
         _checks.check_range(_ARGUMENT_OF[side], ranges[side], size)
-    with torch.inference_mode(False):
-        return Groupings({side: _checks.own_copy(i) for side, i in indices.items()}, sizes)
+    return Groupings(dict(zip(given, copies, strict=True)), sizes)
 
 
 class Graph:
@@ -83,11 +86,11 @@ class Graph:
         if len(ends) != 2:
             raise ValueError(f"size must be a number or (sources, targets), got {size}")
         edge_index = _checks.as_index("edge_index", edge_index, (2, None))
-        indices = {"source": edge_index[0], "target": edge_index[1]}
+        indices = [edge_index]
         sizes = {"source": _count("size", ends[0]), "target": _count("size", ends[1])}
         if edge_type is not None:
             shape, device = edge_index.shape[1:], edge_index.device
-            indices["relation"] = _checks.as_index("edge_type", edge_type, shape, device)
+            indices.append(_checks.as_index("edge_type", edge_type, shape, device))
             sizes["relation"] = _count("num_relations", num_relations)
         elif num_relations is not None:
             raise ValueError("num_relations needs edge_type")

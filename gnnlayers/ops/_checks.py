@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import FLOATS
 from gnnlayers.graph._checks import check_shape, check_tensor
 
@@ -24,6 +25,8 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
 
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as it enters a matrix product."""
+    if not modes.any_autocast():
+        return tensor
     dtype = _product_dtype(tensor)
     return tensor if dtype == tensor.dtype else tensor.to(dtype)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import kernels
-from gnnlayers._backend.kernels import Grouping, Read, Terms
+from gnnlayers._backend.kernels import Grouping, Terms
 from gnnlayers._backend.op import Op, Saved, Tensors
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops import _edges_reference as reference
@@ -21,29 +21,20 @@ from gnnlayers.ops._message import EDGE, Call, Gate, Message, Operand, Options, 
 _STATISTICS = {"moments": ("sum", "squares", "min", "max")}
 
 
-def _describe(call: Call, rows_of: Sequence[Tensor | None]) -> tuple[Terms, dict[str, Any]]:
+def _terms(values: Tensors, indices: Tensors, options: Options, rows_of: Tensors) -> Terms:
     """A kernel's arguments, given each side's row at each of its positions."""
-
-    def read(operand: Operand | None) -> Any:
-        return None if operand is None else Read(operand.data, rows_of[operand.side])
-
-    def terms(message: Message) -> Terms:
-        return Terms(message.combine, read(message.lhs), read(message.rhs), read(message.weight))
-
-    extras: dict[str, Any] = {}
-    if call.edges.mask is not None:
-        extras["mask"] = read(Operand(call.edges.mask, EDGE))
-    if call.gate is not None:
-        extras["gate"] = terms(call.gate.message), read(call.gate.extreme)
-    if call.other is not None:
-        extras["dot"] = read(call.other)
-    return terms(call.message), extras
+    reads = [
+        None if value is None else (value, rows_of[side])
+        for value, side in zip(values, options.sides, strict=True)
+    ]
+    mask = None if indices[0] is None else (indices[0], rows_of[EDGE])
+    return reads, options.combine, options.gate_combine, mask
 
 
-def _map(call: Call, out: Tensor) -> None:
-    rows_of = [call.edges.index_of(side) for side in range(len(call.edges.sizes))]
-    terms, extras = _describe(call, rows_of)
-    kernels.map_edges(terms, out, **extras)
+def _map(values: Tensors, indices: Tensors, options: Options, out: Tensor) -> None:
+    edges = Edges(options.sizes, indices)
+    rows_of = [edges.index_of(side) for side in range(len(edges.sizes))]
+    kernels.map_edges(_terms(values, indices, options, rows_of), values[0].dtype, out)
 
 
 class _Reduce(Op[Options]):
@@ -52,27 +43,28 @@ class _Reduce(Op[Options]):
         return [kernels.empty(values[0], *shape) for _ in _statistics(options)]
 
     def kernel(self, values: Tensors, indices: Tensors, options: Options) -> list[Tensor]:
-        call, outs = unflatten(values, indices, options), self.allocate(values, indices, options)
+        outs = self.allocate(values, indices, options)
         if options.onto == EDGE:
-            _map(call, outs[0])
+            _map(values, indices, options, outs[0])
             return outs
-        grouping, rows_of = call.edges.grouped_by(options.onto)
-        terms, extras = _describe(call, rows_of)
+        grouping, rows_of = Edges(options.sizes, indices).grouped_by(options.onto)
         bound = torch.finfo(outs[0].dtype).max if options.finite_empty else 0.0
-        kernels.reduce(terms, options.reducer, grouping, outs, empty_bound=bound, **extras)
+        kernels.reduce(
+            _terms(values, indices, options, rows_of), options.reducer, grouping, outs, bound
+        )
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: Options) -> list[Tensor]:
         return reference.reduce(unflatten(values, indices, options), options)
 
-    def keeps(self, needs: Sequence[bool], options: Options) -> Sequence[bool]:
+    def keep(
+        self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: Options
+    ) -> Tensors:
+        if options.reducer != "sum":
+            return [*values, *outputs]
         # A sum that is linear in its operands can do without them.
-        linear = options.reducer == "sum" and options.combine in ("copy", "add", "sub")
-        operands = not linear or needs[2]
-        return [operands, operands] + [True] * (len(needs) - 2)
-
-    def keeps_outputs(self, options: Options) -> bool:
-        return options.reducer != "sum"
+        linear = options.combine in ("copy", "add", "sub")
+        return [None, None, *values[2:]] if linear and not needs[2] else values
 
     def backward(self, grads: Tensors, saved: Saved, options: Options) -> list[Tensor | None]:
         call = unflatten(saved.values, saved.indices, options)
@@ -97,12 +89,14 @@ class _Dot(Op[Options]):
     def allocate(self, values: Tensors, indices: Tensors, options: Options) -> list[Tensor]:
         lhs = values[0]
         return [
-            lhs.new_empty(options.sizes[EDGE], lhs.shape[1], dtype=kernels.accumulator(lhs.dtype))
+            lhs.new_empty(
+                options.sizes[EDGE], *lhs.shape[1:-1], dtype=kernels.accumulator(lhs.dtype)
+            )
         ]
 
     def kernel(self, values: Tensors, indices: Tensors, options: Options) -> list[Tensor]:
         outs = self.allocate(values, indices, options)
-        _map(unflatten(values, indices, options), outs[0])
+        _map(values, indices, options, outs[0])
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: Options) -> list[Tensor]:
@@ -151,7 +145,7 @@ def dot_edges(edges: Edges, message: Message, other: Operand, gate: Gate | None 
 def gather_rows(table: Tensor, index: Tensor, keys: Tensor, grouping: Grouping) -> Tensor:
     """`table[index]`, with zeros for -1. `keys` and `grouping` are what `group` gave for it."""
     edges = Edges.of_index(index, keys, grouping)
-    return _sum(edges, Message("copy", Operand(table.unsqueeze(1), 1)), EDGE).squeeze(1)
+    return _sum(edges, Message("copy", Operand(table, 1)), EDGE)
 
 
 def _statistics(options: Options) -> Sequence[str]:
@@ -174,7 +168,7 @@ def _detached(message: Message) -> Message:
 def _share_among_ties(grad: Tensor, edges: Edges, gate: Gate) -> Tensor:
     # float16 cannot count past 65,504, so ties are counted in small units.
     unit = 2.0**-14 if grad.dtype == torch.float16 else 1.0
-    units = grad.new_full((grad.shape[2],), unit).expand(grad.shape)
+    units = grad.new_full((grad.shape[-1],), unit).expand(grad.shape)
     ties = _sum(edges, Message("copy", Operand(units, gate.extreme.side)), gate.extreme.side, gate)
     wide = kernels.accumulator(grad.dtype)
     return (grad.to(wide) / (ties.to(wide) / unit).clamp(min=1)).to(grad.dtype)
@@ -204,7 +198,9 @@ def _partials(call: Call, sides: Sequence[int], needs: Sequence[bool]) -> list[T
     if needs[2]:
         result[2] = dots = dot_edges(edges, message, other, gate)
         if sides[2] != EDGE:
-            result[2] = _sum(edges, Message("copy", Operand(dots[:, None], EDGE)), sides[2])[:, 0]
+            result[2] = _sum(edges, Message("copy", Operand(dots[..., None], EDGE)), sides[2])[
+                ..., 0
+            ]
     return result
 
 

@@ -9,8 +9,12 @@ from gnnlayers.ops._message import Call, Message, Operand, Options
 from gnnlayers.ops._typed_reference import add_rows, take_rows
 
 
+def _as_rows(vector: Tensor, like: Tensor) -> Tensor:
+    return vector[:, None] if like.dim() == 2 else vector[:, None, None]
+
+
 def _counting(call: Call, options: Options) -> Tensor:
-    """Which edges count, as [E, 1, 1]."""
+    """Which edges count, shaped to broadcast over their messages."""
     edges = call.edges
     counts = edges.mask
     if counts is None:
@@ -19,12 +23,14 @@ def _counting(call: Call, options: Options) -> Tensor:
         index = edges.index_of(side)
         if index is not None:
             counts = counts & (index >= 0)
-    return counts[:, None, None]
+    return _as_rows(counts, call.message.lhs.data)
 
 
 def _gather(edges: Edges, operand: Operand, counts: Tensor) -> Tensor:
     data = operand.data.to(accumulator(operand.data.dtype))
-    rows = take_rows(data if data.dim() == 3 else data[:, :, None], edges.index_of(operand.side))
+    rows = take_rows(
+        data if data.dim() == counts.dim() else data[..., None], edges.index_of(operand.side)
+    )
     return torch.where(counts, rows, 1)  # a dropped edge's infinity must not reach a gradient
 
 
@@ -53,12 +59,12 @@ def _terms(call: Call, counts: Tensor) -> tuple[Tensor, Tensor]:
 def _extreme(terms: Tensor, index: Tensor, rows: int, reducer: str, options: Options) -> Tensor:
     # Starting from NaN, no starting value is ever taken for a tie.
     start = terms.new_full((rows + 1, *terms.shape[1:]), torch.nan)
-    spread = torch.where(index < 0, rows, index).long()[:, None, None].expand_as(terms)
+    spread = _as_rows(torch.where(index < 0, rows, index).long(), terms).expand_as(terms)
     out = start.scatter_reduce(0, spread, terms, f"a{reducer}", include_self=False)[:rows]
     if not options.split_ties:
         ties = (terms == take_rows(out, index)) & terms.isfinite()
         out = out.detach() + add_rows(torch.where(ties, terms - terms.detach(), 0), index, rows)
-    filled = add_rows(terms.new_ones(terms.shape[0], 1, 1), index, rows) > 0
+    filled = add_rows(_as_rows(torch.ones_like(index), terms), index, rows) > 0
     bound = torch.finfo(terms.dtype).max if options.finite_empty else 0.0
     return torch.where(filled, out, bound if reducer == "min" else 0.0 - bound)
 
@@ -69,7 +75,7 @@ def reduce(call: Call, options: Options) -> list[Tensor]:
     index, rows = call.edges.index_of(options.onto), call.edges.sizes[options.onto]
     if index is None:
         return [terms.to(dtype)]
-    index = torch.where(counts[:, 0, 0], index, -1)
+    index = torch.where(counts.reshape(index.shape), index, -1)
     outs = []
     if options.reducer in ("sum", "moments"):
         outs.append(add_rows(terms, index, rows).to(dtype))
@@ -83,4 +89,4 @@ def reduce(call: Call, options: Options) -> list[Tensor]:
 
 def dot(call: Call, other: Operand, options: Options) -> Tensor:
     counts = _counting(call, options)
-    return (_terms(call, counts)[0] * _gather(call.edges, other, counts)).sum(2)
+    return (_terms(call, counts)[0] * _gather(call.edges, other, counts)).sum(-1)

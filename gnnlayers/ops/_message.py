@@ -21,7 +21,8 @@ class Message(NamedTuple):
     """`weight * combine(lhs, rhs)`, with `combine` one of copy, add, sub, mul and div.
 
     `lhs` and `rhs` are [rows, outer, inner], alike in dtype and in their last two sizes; expand one
-    to broadcast it. `weight` is [rows, outer] in that dtype's accumulator.
+    to broadcast it. `weight` is [rows, outer] in that dtype's accumulator. All three may leave
+    `outer` out, and so then does the result.
     """
 
     combine: str

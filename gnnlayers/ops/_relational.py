@@ -87,8 +87,8 @@ class RelationalSum:
             return self._reduce(rows, self._source_pair, self._target)
         extremes = self._reduce(rows, self._source_pair, self._target_pair)
         edges = self._groupings.pairs_as_edges(self._target)
-        message = Message("copy", Operand(extremes.unsqueeze(1), EDGE))
-        return reduce_edges(edges, message, 1)[0].squeeze(1)
+        message = Message("copy", Operand(extremes, EDGE))
+        return reduce_edges(edges, message, 1)[0]
 
     def _cut(self, tensor: Tensor, side: str) -> Tensor:
         size = self._groupings.sizes[side]
@@ -105,7 +105,7 @@ class RelationalSum:
         if self._mask is None:
             return self._groupings.pair_shares(self._target, like.dtype)
         edges = self._groupings.edges({self._target_pair: True}, self._mask)
-        ones = like.new_ones(1, dtype=accumulator(like.dtype)).expand(edges.sizes[EDGE], 1, 1)
+        ones = like.new_ones(1, dtype=accumulator(like.dtype)).expand(edges.sizes[EDGE], 1)
         (counts,) = reduce_edges(edges, Message("copy", Operand(ones, EDGE)), 1)
         return counts.flatten().clamp(min=1).reciprocal()
 
@@ -121,9 +121,7 @@ class RelationalSum:
         elif self._reducer == "mean":
             sides.setdefault(self._target_pair, False)
             weight, weight_side = self._shares(x), 1 if onto == self._target_pair else 3
-        weighting = None if weight is None else Operand(weight.unsqueeze(1), weight_side)
-        message = Message("copy", Operand(x.unsqueeze(1), 2), None, weighting)
+        weighting = None if weight is None else Operand(weight, weight_side)
+        message = Message("copy", Operand(x, 2), None, weighting)
         edges = self._groupings.edges(sides, self._mask)
-        return reduce_edges(edges, message, 1, "sum" if self._linear else self._reducer)[0].squeeze(
-            1
-        )
+        return reduce_edges(edges, message, 1, "sum" if self._linear else self._reducer)[0]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import kernels
-from gnnlayers._backend.kernels import Grouping, Product, Read, Terms
+from gnnlayers._backend.kernels import Grouping
 from gnnlayers._backend.op import Op, Saved, Tensors
 from gnnlayers.ops._typed_reference import Tiles, add_rows, take_rows
 
@@ -54,10 +54,10 @@ class _Products(Op[_ProductOptions]):
 
     def allocate(self, values: Tensors, indices: Tensors, options: _ProductOptions) -> list[Tensor]:
         outs = []
-        for x, weight in zip(values[0:-1:3], values[1::3], strict=True):
+        for at in range(0, len(values) - 1, 3):
+            x, shape = values[at], values[at + 1].shape
             rows = _positions(x, indices) if indices[4] is None else options.rows
-            heads = weight.shape[1] if weight.dim() == 4 else 1
-            outs.append(kernels.empty(x, rows, heads * weight.shape[-1]))
+            outs.append(kernels.empty(x, rows, shape[-1] * (shape[1] if len(shape) == 4 else 1)))
         return outs
 
     def kernel(self, values: Tensors, indices: Tensors, options: _ProductOptions) -> list[Tensor]:
@@ -65,18 +65,18 @@ class _Products(Op[_ProductOptions]):
         gather, scatter, order = indices[0], indices[4], indices[5]
         if order is None:
             products = [
-                Product(
-                    Read(values[3 * i], gather), Read(out, scatter), *values[3 * i + 1 : 3 * i + 3]
-                )
+                (values[3 * i], gather, out, scatter, values[3 * i + 1], values[3 * i + 2])
                 for i, out in enumerate(outs)
             ]
             kernels.typed_matmul(products, values[-1])
             return outs
         # Several positions meet in a row, and are summed in a fixed order.
-        (x, weight, bias, ptr), (out,) = values, outs
-        terms = kernels.empty(x, order.shape[0], 1, out.shape[1])
-        kernels.typed_matmul([Product(Read(x, gather), Read(terms[:, 0]), weight, bias)], ptr)
-        kernels.reduce(Terms("copy", Read(terms, order)), "sum", Grouping(*indices[5:]), outs)
+        x, weight, bias, ptr = values
+        terms = kernels.empty(x, order.shape[0], outs[0].shape[1])
+        kernels.typed_matmul([(x, gather, terms, None, weight, bias)], ptr)
+        kernels.reduce(
+            ([(terms, order), None, None, None], "copy", "", None), "sum", indices[5:], outs
+        )
         return outs
 
     def reference(
@@ -92,44 +92,53 @@ class _Products(Op[_ProductOptions]):
             outs.append(add_rows(out, indices[4], options.rows))
         return outs
 
-    def keeps(self, needs: Sequence[bool], options: _ProductOptions) -> Sequence[bool]:
-        keeps = []
-        for need_x, need_weight in zip(needs[0:-1:3], needs[1::3], strict=True):
-            keeps += [need_weight, need_x, False]
-        return [*keeps, True]
+    def keep(
+        self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: _ProductOptions
+    ) -> Tensors:
+        kept = []
+        for at in range(0, len(values) - 1, 3):
+            kept += [
+                values[at] if needs[at + 1] else None,
+                values[at + 1] if needs[at] else None,
+                None,
+            ]
+        return [*kept, values[-1]]
 
     def backward(
         self, grads: Tensors, saved: Saved, options: _ProductOptions
     ) -> list[Tensor | None]:
-        values, needs, ptr = saved.values, saved.needs, saved.values[-1]
-        result: list[Tensor | None] = [None] * len(needs)
-        # Both kernels would copy a gradient whose columns are not adjacent.
-        used = {3 * i: _unit_columns(grad) for i, grad in enumerate(grads) if grad is not None}
-
-        if wanted := [at for at in used if needs[at]]:
-            factors = [t for at in wanted for t in (used[at], values[at + 1].mT, None)]
-            rows = _ProductOptions(saved.shapes[0][0])
-            outs = _products([*factors, ptr], _swapped(saved.indices), rows)
-            for at, out in zip(wanted, outs, strict=True):
-                result[at] = out
-
-        if wanted := [at for at in used if needs[at + 1] or needs[at + 2]]:
-            factors = []
-            for at in wanted:
+        values, _, indices, shapes, needs = saved
+        for_x, x_factors, for_weight, weight_factors, bias = [], [], [], [], False
+        for i, grad in enumerate(grads):
+            if grad is None:
+                continue
+            at = 3 * i
+            if grad.stride(1) != 1:
+                grad = grad.contiguous()  # once, where both kernels would
+            if needs[at]:
+                for_x.append(at)
+                x_factors += [grad, values[at + 1].mT, None]
+            if needs[at + 1] or needs[at + 2]:
+                for_weight.append(at)
                 # For the bias alone, x has no columns.
-                x = values[at] if needs[at + 1] else used[at].new_empty(saved.shapes[at][0], 0)
-                factors += [x, used[at]]
-            bias = any(needs[at + 2] for at in wanted)
-            shape = _GradientOptions(list(saved.shapes[1][:-2]), bias)
-            outs = _gradients([*factors, ptr], saved.indices, shape)
-            for i, at in enumerate(wanted):
+                x = values[at] if needs[at + 1] else grad.new_empty(shapes[at][0], 0)
+                weight_factors += [x, grad]
+                bias = bias or needs[at + 2]
+
+        result: list[Tensor | None] = [None] * len(needs)
+        if for_x:
+            outs = _products(
+                [*x_factors, values[-1]], _swapped(indices), _ProductOptions(shapes[0][0])
+            )
+            for i, at in enumerate(for_x):
+                result[at] = outs[i]
+        if for_weight:
+            shape = _GradientOptions(list(shapes[1])[:-2], bias)
+            outs = _gradients([*weight_factors, values[-1]], indices, shape)
+            for i, at in enumerate(for_weight):
                 result[at + 1] = outs[i] if needs[at + 1] else None
-                result[at + 2] = outs[len(wanted) + i] if needs[at + 2] else None
+                result[at + 2] = outs[len(for_weight) + i] if needs[at + 2] else None
         return result
-
-
-def _unit_columns(grad: Tensor) -> Tensor:
-    return grad if grad.stride(1) == 1 else grad.contiguous()
 
 
 class _GradientOptions(NamedTuple):
@@ -143,25 +152,19 @@ class _Gradients(Op[_GradientOptions]):
     def allocate(
         self, values: Tensors, indices: Tensors, options: _GradientOptions
     ) -> list[Tensor]:
-        heads = math.prod(options.lead[1:])
-        shapes = [
-            (x.shape[1] // heads, y.shape[1] // heads)
-            for x, y in zip(values[0:-1:2], values[1::2], strict=True)
-        ]
-        outs = [kernels.empty(values[0], *options.lead, k, n) for k, n in shapes]
-        if options.bias:
-            outs += [values[0].new_empty(*options.lead, n) for _, n in shapes]
-        return outs
+        heads, weights, biases = math.prod(options.lead[1:]), [], []
+        for at in range(0, len(values) - 1, 2):
+            x, n = values[at], values[at + 1].shape[1] // heads
+            weights.append(kernels.empty(x, *options.lead, x.shape[1] // heads, n))
+            if options.bias:
+                biases.append(x.new_empty(*options.lead, n))
+        return weights + biases
 
     def kernel(self, values: Tensors, indices: Tensors, options: _GradientOptions) -> list[Tensor]:
         outs, count = self.allocate(values, indices, options), len(values) // 2
+        biases: Tensors = outs[count:] or [None] * count
         products = [
-            Product(
-                Read(values[2 * i], indices[0]),
-                Read(values[2 * i + 1], indices[4]),
-                outs[i],
-                outs[count + i] if options.bias else None,
-            )
+            (values[2 * i], indices[0], values[2 * i + 1], indices[4], outs[i], biases[i])
             for i in range(count)
         ]
         kernels.weight_gradient(products, values[-1])

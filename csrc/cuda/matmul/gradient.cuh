@@ -31,9 +31,10 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   using A = Accumulator<T>;
   using Stage = GradientStage<T, Shape>;
   constexpr int kDepth = Shape::kDepth, kBlockThreads = Shape::kBlockThreads;
-  const Job& job = batch.job_of(blockIdx.x);
+  const Job& job = batch.jobs[blockIdx.y];
+  if (blockIdx.x >= job.blocks) return;
   const MatmulProblem& p = job.problem;
-  const TileGrid::Tile tile = job.grid.of(blockIdx.x - job.first_block);
+  const TileGrid::Tile tile = job.grid.of(blockIdx.x);
   const int k0 = tile.k_tile * Shape::kM, n0 = tile.n_tile * Shape::kN;
   const int x_column = tile.head * p.k + k0, y_column = tile.head * p.n + n0;
   const bool x_aligned = vector_aligned<T>(p.x.data, p.x.stride, p.k);
@@ -53,10 +54,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   auto produce = [&](Stage& stage) {
     if (ahead.done()) return;
     const int rows = ahead.rows(kDepth);
-    stage.x.template load<kBlockThreads>(rows, p.k - k0, x_aligned,
-                                         [&](int i) { return p.x.at<T>(ahead.row + i, x_column); });
-    stage.y.template load<kBlockThreads>(rows, p.n - n0, y_aligned,
-                                         [&](int i) { return p.y.at<T>(ahead.row + i, y_column); });
+    stage.x.template load<kBlockThreads>(p.x, ahead.row, rows, x_column, p.k - k0, x_aligned);
+    stage.y.template load<kBlockThreads>(p.y, ahead.row, rows, y_column, p.n - n0, y_aligned);
     ahead.advance(p.segments, kDepth);
   };
   Pipeline<Stage, Shape::kStages, decltype(produce)> pipeline(produce);
@@ -64,7 +63,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   TileSums<T, kMath, Shape> sums;
   for (TileWalk<true> walk(p.segments, first, last); !walk.done();) {
     const int t = walk.segment, begin = walk.row, end = walk.stop;
-    sums.reset([](int) { return A(0); });
+    sums.clear();
     A bias = 0;
     for (; walk.segment == t; walk.advance(p.segments, kDepth)) {
       if (begin == end) continue;
@@ -108,13 +107,12 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
 template <class T>
 __global__ void merge_kernel(const __grid_constant__ Batch batch, int spread) {
   using A = Accumulator<T>;
-  const Job& job = batch.job_of(blockIdx.x / spread);
+  const Job& job = batch.jobs[blockIdx.y];
   const int64_t blocks_per_part = job.grid.size() * spread;
-  const int64_t block = blockIdx.x - int64_t{job.first_block} * spread;
-  const int part = block / blocks_per_part;
+  const int part = blockIdx.x / blocks_per_part;
   const SplitSums<A> splits = split_sums_of<A>(job);
-  if (job.parts == 1 || !splits.ends_split(part)) return;
-  for (int64_t i = block % blocks_per_part * kThreads + threadIdx.x;
+  if (job.parts == 1 || part >= job.parts || !splits.ends_split(part)) return;
+  for (int64_t i = blockIdx.x % blocks_per_part * kThreads + threadIdx.x;
        i < splits.slot_size(job.problem); i += blocks_per_part * kThreads) {
     splits.template merge<T>(job.problem, part, i);
   }
@@ -137,10 +135,11 @@ bool launch_gradient(const MatmulProblem* problems, int count, const Context& co
     job->workspace = context.workspace<A>(split_sum_count<A>(*job) + job->parts + 1);
     any_split = true;
   }
-  launch(kKernel, {batch.blocks, Shape::kBlockThreads, kBytes}, context, batch);
+  launch(kKernel, {batch.most_blocks, Shape::kBlockThreads, kBytes, count}, context, batch);
   if (any_split) {
     constexpr int kSpread = (Shape::kM + 1) * Shape::kN / kThreads + 1;
-    launch(merge_kernel<T>, {batch.blocks * kSpread}, context, batch, kSpread);
+    launch(merge_kernel<T>, {batch.most_blocks * kSpread, kThreads, 0, count}, context, batch,
+           kSpread);
   }
   return true;
 }

@@ -20,9 +20,10 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   using A = Accumulator<T>;
   using Stage = ProductStage<T, Shape, kTransposed>;
   constexpr int kM = Shape::kM, kDepth = Shape::kDepth, kBlockThreads = Shape::kBlockThreads;
-  const Job& job = batch.job_of(blockIdx.x);
+  const Job& job = batch.jobs[blockIdx.y];
+  if (blockIdx.x >= job.blocks) return;
   const MatmulProblem& p = job.problem;
-  const TileGrid::Tile tile = job.grid.of(blockIdx.x - job.first_block);
+  const TileGrid::Tile tile = job.grid.of(blockIdx.x);
   const int n0 = tile.n_tile * Shape::kN, columns = p.n - n0;
   const int steps = divide_up(greater(p.k, 1), kDepth);
 
@@ -45,14 +46,15 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     if (ahead.done()) return;
     const int k0 = step_ahead * kDepth, t = ahead.segment;
     const int depth = p.segments.typed(t) ? p.k - k0 : 0;
-    stage.x.template load<kBlockThreads>(ahead.rows(kM), depth, x_aligned, [&](int i) {
-      return p.x.at<T>(ahead.row + i, tile.head * p.k + k0);
-    });
+    stage.x.template load<kBlockThreads>(p.x, ahead.row, ahead.rows(kM), tile.head * p.k + k0,
+                                         depth, x_aligned);
     if (!weight_stays || stages_holding < Shape::kStages) {
-      const T* from = p.weight_of<T>(t, tile.head) + k0 * p.k_stride + n0 * p.n_stride;
-      stage.weight.template load<kBlockThreads>(kTransposed ? columns : depth,
-                                                kTransposed ? depth : columns, weight_aligned,
-                                                [&](int i) { return from + i * weight_pitch; });
+      const IndexedRows weight{p.weight_of<T>(t, tile.head), nullptr, INT_MAX, weight_pitch};
+      if constexpr (kTransposed) {
+        stage.weight.template load<kBlockThreads>(weight, n0, columns, k0, depth, weight_aligned);
+      } else {
+        stage.weight.template load<kBlockThreads>(weight, k0, depth, n0, columns, weight_aligned);
+      }
       ++stages_holding;
     }
     if (++step_ahead < steps) return;
@@ -69,7 +71,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     const auto bias = [&](int j) {
       return biased && j < columns ? static_cast<A>(p.bias_of<T>(t, tile.head)[n0 + j]) : A(0);
     };
-    sums.reset(bias);
+    biased ? sums.reset(bias) : sums.clear();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = pipeline.next();
@@ -100,7 +102,7 @@ bool launch_product(const MatmulProblem* problems, int count, const Context& con
   if (resident == 0) return false;
   const Batch batch = schedule(problems, count, resident, Shape::kM, Shape::kM,
                                [](const MatmulProblem& p) { return product_grid(p, Shape::kN); });
-  launch(kKernel, {batch.blocks, Shape::kBlockThreads, kBytes}, context, batch);
+  launch(kKernel, {batch.most_blocks, Shape::kBlockThreads, kBytes, count}, context, batch);
   return true;
 }
 

@@ -13,24 +13,17 @@ struct Job {
   MatmulProblem problem;
   TileGrid grid;
   int parts;
-  int first_block;
+  int blocks;
   void* workspace;
 };
 
 // As many jobs as fit a kernel's 4 KB of parameters. They travel there, not through a copy to the
-// device, so that a CUDA graph can capture them.
+// device, so that a CUDA graph can capture them. blockIdx.y names a block's job.
 struct Batch {
   static constexpr int kCapacity = 22;
 
   Job jobs[kCapacity];
-  int count;
-  int64_t blocks;
-
-  __device__ const Job& job_of(int block) const {
-    int i = 0;
-    while (i + 1 < count && jobs[i + 1].first_block <= block) ++i;
-    return jobs[i];
-  }
+  int64_t most_blocks;
 };
 static_assert(sizeof(Batch) <= 4096);
 
@@ -40,8 +33,7 @@ template <class GridOf>
 Batch schedule(const MatmulProblem* problems, int count, int resident, int tile_rows, int grain,
                GridOf grid_of) {
   Batch batch;
-  batch.count = count;
-  batch.blocks = 0;
+  batch.most_blocks = 0;
   const auto work = [&](const MatmulProblem& p) {
     return static_cast<double>(p.segments.cost(tile_rows)) * greater(p.k, 1) * p.heads * p.n;
   };
@@ -52,8 +44,8 @@ Batch schedule(const MatmulProblem* problems, int count, int resident, int tile_
     const TileGrid grid = grid_of(p);
     const int64_t share = static_cast<int64_t>(resident * work(p) / total + 0.5) / grid.size();
     const int parts = greater<int64_t>(lesser(share, p.segments.cost(tile_rows) / grain), 1);
-    batch.jobs[i] = {p, grid, parts, static_cast<int>(batch.blocks), nullptr};
-    batch.blocks += parts * grid.size();
+    batch.jobs[i] = {p, grid, parts, static_cast<int>(parts * grid.size()), nullptr};
+    batch.most_blocks = greater(batch.most_blocks, parts * grid.size());
   }
   return batch;
 }

@@ -1,6 +1,8 @@
 // A block's tile of sums, held in its warps' registers: multiplying into it and storing it.
 #pragma once
 
+#include <cutlass/numeric_conversion.h>
+
 #include "cuda/matmul/tile.cuh"
 
 namespace gnnlayers::cuda {
@@ -44,6 +46,10 @@ class TileSums {
 
  public:
   using A = Accumulator<T>;
+
+  __device__ void clear() {
+    reset([](int) { return A(0); });
+  }
 
   // Sets each sum to start(column).
   template <class Start>
@@ -151,9 +157,15 @@ class TileSums {
 
   template <class Fragments>
   __device__ static void round_to_tf32(Fragments& values) {
+#if __CUDA_ARCH__ >= 900  // which has an instruction for it
+    constexpr auto kStyle = cutlass::FloatRoundStyle::round_to_nearest;
+#else
+    constexpr auto kStyle = cutlass::FloatRoundStyle::round_half_ulp_truncate;
+#endif
+    using Rounder = cutlass::NumericConverter<cutlass::tfloat32_t, float, kStyle>;
 #pragma unroll
     for (int i = 0; i < cute::size(values); ++i) {
-      values(i) = cutlass::tfloat32_t::round_half_ulp_truncate(__uint_as_float(values(i))).storage;
+      values(i) = Rounder::convert(__uint_as_float(values(i))).storage;
     }
   }
 
@@ -186,7 +198,7 @@ class TileSums {
       const auto a_rest = split(a);
       const auto b_rest = split(b);
       auto terms = make_tensor_like(sums);
-      clear(terms);
+      cute::clear(terms);
       gemm(Mma{}, a_rest, b, terms);
       gemm(Mma{}, a, b_rest, terms);
       gemm(Mma{}, a, b, terms);

@@ -3,16 +3,16 @@
 
 #include <cute/tensor.hpp>
 
+#include "common/matmul.h"
 #include "cuda/runtime.cuh"
 
 namespace gnnlayers::cuda {
 
-// Starts copying kBytes from `row + column`, or zeros if `row` is null. CuTe's atom for this takes
-// references, which cannot be null.
+// Starts copying kBytes, or zeros unless `exists`. CuTe's atom for this takes references, which a
+// missing row cannot give.
 template <int kBytes, class T>
-__device__ void copy_or_zero(const T* row, int column, T* to) {
-  const uint32_t shared = cute::cast_smem_ptr_to_uint(to), size = row ? kBytes : 0;
-  const uintptr_t from = reinterpret_cast<uintptr_t>(row) + column * sizeof(T);
+__device__ void copy_or_zero(const T* from, bool exists, T* to) {
+  const uint32_t shared = cute::cast_smem_ptr_to_uint(to), size = exists ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
                  "r"(size));
@@ -44,40 +44,56 @@ struct SharedTile {
                        Layout<Shape<Int<kSize>, Int<kDepth>>, Strides>{});
   }
 
-  // Starts copying `rows` rows of `columns` elements from source(row), and fills the rest, and any
-  // row whose source is null, with zeros. All kBlockThreads threads call it.
-  template <int kBlockThreads, class Source>
-  __device__ void load(int rows, int columns, bool aligned, Source source) {
-    if (aligned) return load_vectors<kBlockThreads>(rows, columns, source);
-#pragma unroll 4
-    for (int i = threadIdx.x; i < kRows * kColumns; i += kBlockThreads) {
-      const int row = i / kColumns, column = i % kColumns;
-      const T* from = row < rows && column < columns ? source(row) : nullptr;
-      T& to = data[row * kPitch + column];
+  // Starts copying `rows` rows and `columns` columns of `source`, from (first, column). The rest of
+  // the tile, and any row that does not exist, gets zeros. All kBlockThreads threads call it.
+  template <int kBlockThreads>
+  __device__ void load(const IndexedRows& source, int first, int rows, int column, int columns,
+                       bool aligned) {
+    if (aligned) return load_vectors<kBlockThreads>(source, first, rows, column, columns);
+#pragma unroll 2
+    for (int at = threadIdx.x; at < kRows * kColumns; at += kBlockThreads) {
+      const int i = at / kColumns, j = at % kColumns;
+      const T* from = i < rows && j < columns ? source.at<T>(first + i, column + j) : nullptr;
       if constexpr (sizeof(T) >= 4) {
-        copy_or_zero<sizeof(T)>(from, column, &to);
+        copy_or_zero<sizeof(T)>(from, from != nullptr, data + i * kPitch + j);
       } else {
-        to = from ? from[column] : T{};  // there is no asynchronous copy of two bytes
+        data[i * kPitch + j] = from ? *from : T{};  // there is no asynchronous copy of two bytes
       }
     }
   }
 
  private:
-  template <int kBlockThreads, class Source>
-  __device__ void load_vectors(int rows, int columns, Source source) {
+  template <int kBlockThreads>
+  __device__ void load_vectors(const IndexedRows& source, int first, int rows, int column,
+                               int columns) {
     constexpr int kLanes = kColumns / kVector<T>, kStep = kBlockThreads / kLanes;
-    constexpr int kPasses = kRows / kStep;
-    static_assert(kBlockThreads % kLanes == 0 && kRows % kStep == 0);
-    const int first = threadIdx.x / kLanes, column = threadIdx.x % kLanes * kVector<T>;
-    const T* from[kPasses];
+    constexpr int kPasses = divide_up(kRows, kStep);
+    static_assert(kBlockThreads % kLanes == 0 && (kRows % kStep == 0 || kPasses == 1));
+    const int i = threadIdx.x / kLanes, j = threadIdx.x % kLanes * kVector<T>;
+    if (kRows < kStep && i >= kRows) return;
+    const int rows_left = j < columns ? rows - i : 0;
+    const T* base = static_cast<const T*>(source.data) + (column + j);
+    T* to = data + i * kPitch + j;
+
+    if (!source.index) {
+      const T* from = base + (first + i) * source.stride;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass, from += kStep * source.stride) {
+        copy_or_zero<16>(from, pass * kStep < rows_left, to + pass * kStep * kPitch);
+      }
+      return;
+    }
+    int picked[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = first + pass * kStep;
-      from[pass] = row < rows && column < columns ? source(row) : nullptr;
+      const int position = first + i + pass * kStep;
+      picked[pass] =
+          pass * kStep < rows_left ? guarded_row(source.index, position, source.rows) : -1;
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      copy_or_zero<16>(from[pass], column, data + (first + pass * kStep) * kPitch + column);
+      copy_or_zero<16>(base + picked[pass] * source.stride, picked[pass] >= 0,
+                       to + pass * kStep * kPitch);
     }
   }
 };

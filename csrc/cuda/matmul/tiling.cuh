@@ -24,7 +24,7 @@ struct Tiles;
 
 template <>
 struct Tiles<Math::kHalf> {
-  using Product = WidestFirst<TileShape<64, 128, 64, 2, 2, 4, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
+  using Product = WidestFirst<TileShape<64, 128, 64, 2, 4, 4, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
                               TileShape<128, 32, 32, 4, 1, 4, 4>>;
   using Gradient =
       WidestFirst<TileShape<128, 128, 64, 4, 2, 3, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
@@ -33,7 +33,7 @@ struct Tiles<Math::kHalf> {
 
 template <>
 struct Tiles<Math::kTf32> {
-  using Product = WidestFirst<TileShape<64, 128, 32, 2, 2, 4, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
+  using Product = WidestFirst<TileShape<64, 128, 32, 2, 4, 4, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
                               TileShape<64, 32, 32, 4, 1, 4, 4>>;
   using Gradient =
       WidestFirst<TileShape<128, 128, 32, 4, 2, 3, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
@@ -44,7 +44,7 @@ template <>
 struct Tiles<Math::kSplitTf32> {
   using Product = Tiles<Math::kTf32>::Product;
   using Gradient =
-      WidestFirst<TileShape<128, 128, 32, 4, 2, 3, 1>, TileShape<64, 64, 32, 2, 2, 4, 3>,
+      WidestFirst<TileShape<128, 128, 32, 4, 4, 4, 1>, TileShape<64, 64, 32, 2, 2, 4, 3>,
                   TileShape<32, 32, 64, 2, 2, 3, 3>>;
 };
 
