@@ -29,6 +29,7 @@ class Contest:
     steps: dict[str, Step]
     tolerance: float = 1e-4  # of the error's norm, relative to the result's
     facts: dict[str, float] = field(default_factory=dict)
+    compared: Callable[..., Sequence[Tensor]] = lambda *results: results  # of a step's results
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Case:
     build: Callable[[torch.device], Contest]
     on_cpu: bool = False  # whether it is small enough to run there by default
     tf32: bool = False
+
+
+def forward_step(forward: Callable[[], Tensor]) -> Step:
+    """Forward alone. Its inputs need no gradient."""
+    return lambda: [forward()]
 
 
 def training_step(
@@ -113,9 +119,9 @@ def run(case: Case, device: torch.device, peers: re.Pattern[str], seconds: float
         try:
             with gnnlayers.strict():
                 if name == OURS:
-                    ours = step()
+                    ours = contest.compared(*step())
                 else:
-                    row["error"] = _error(step(), ours)
+                    row["error"] = _error(contest.compared(*step()), ours)
                     row["agrees"] = row["error"] <= contest.tolerance
                 row |= _times(step, device, seconds)
                 peak = _peak_bytes(step, device)

@@ -70,3 +70,27 @@ def row_types(name: str) -> tuple[Tensor, Tensor]:
     rows, segments = _SEGMENTS[name]
     types = _sample(_shares(segments, 1), rows, torch.Generator().manual_seed(0))
     return types, torch.searchsorted(types.sort().values, torch.arange(segments + 1))
+
+
+def by_target(edges: TypedEdges) -> tuple[Tensor, Tensor]:
+    """CSR's offsets and columns, with a row for each target."""
+    source, target = edges.edge_index
+    keys = (target * edges.nodes + source).sort().values
+    bounds = torch.arange(edges.nodes + 1, device=keys.device) * edges.nodes
+    return torch.searchsorted(keys, bounds), keys % edges.nodes
+
+
+def minibatch(device: torch.device) -> tuple[Tensor, int]:
+    """The edges and the number of nodes of 1,024 seeds' neighbourhoods, at fan-out 15, 10 and 5."""
+    generator = torch.Generator(device).manual_seed(0)
+    sources, targets, frontier = [], [], range(1024)
+    for fan_out in (15, 10, 5):
+        count = len(frontier) * fan_out
+        targets.append(frontier.start + torch.arange(count, device=device) // fan_out)
+        frontier = range(frontier.stop, frontier.stop + count * 7 // 10)  # the rest are known nodes
+        sources.append(torch.randint(frontier.stop, (count,), generator=generator, device=device))
+    return torch.stack([torch.cat(sources), torch.cat(targets)]), frontier.stop
+
+
+def leaf(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)

@@ -25,6 +25,7 @@ endfunction()
 
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 add_instruction_set(baseline)
+target_sources(baseline PRIVATE csrc/cpu/sparse_product.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${avx2_flags})

@@ -1,8 +1,12 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import gnnlayers
+
+from support import reference_route
 
 settings.register_profile(
     "seeded",
@@ -23,6 +27,12 @@ def device(request):
 @pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture(params=["kernel", "reference"])
+def route(request):
+    with reference_route() if request.param == "reference" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -18,9 +18,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5, torch.float64: 1e-12}
 
 
-def assert_near(actual, expected, dtype=None):
+def assert_near(actual, expected, dtype=None, slack=1):
     scale = expected.abs().max().item() if expected.numel() else 0
-    tolerance = TOLERANCE[dtype or actual.dtype] * scale
+    tolerance = TOLERANCE[dtype or actual.dtype] * scale * slack
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance)
 
 
@@ -34,7 +34,7 @@ def leaf(*shape, device, dtype=torch.float32):
     return torch.randn(shape).to(device, dtype).requires_grad_()
 
 
-def assert_matches_formula(function, formula, *inputs):
+def assert_matches_formula(function, formula, *inputs, slack=1):
     """Compares values and all gradients with those of `formula` in float64."""
     exact = [value.detach().double().requires_grad_() for value in inputs]
     expected = formula(*exact)
@@ -47,12 +47,51 @@ def assert_matches_formula(function, formula, *inputs):
     wanted = torch.autograd.grad(expected, exact, upstream.double(), materialize_grads=True)
     poison(actual.device)
     for grad, right in zip(torch.autograd.grad(actual, inputs, upstream), wanted, strict=True):
-        assert_near(grad, right, actual.dtype)
+        assert_near(grad, right, actual.dtype, slack)
 
 
 def assert_differentiable_twice(function, *inputs):
     assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def on_grid(*shape, device, dtype=torch.float32):
+    """Leaves whose sums, products and quotients are exact, and so tie alike, in every type."""
+    values = torch.tensor([-4, -2, -1, -0.5, 0.25, 0.5, 1, 2])
+    return values[torch.randint(8, shape)].to(device, dtype).requires_grad_()
+
+
+def reduce_rows(terms, reducer, split_ties=True, empty=0):
+    """One group's reduction, by its definition."""
+    if reducer in ("sum", "mean"):
+        return terms.sum(0) / (max(len(terms), 1) if reducer == "mean" else 1)
+    if len(terms) == 0:
+        return terms.sum(0) + empty
+    extreme = terms.amin(0) if reducer == "min" else terms.amax(0)
+    if split_ties:
+        return extreme
+    return extreme.detach() + ((terms - terms.detach()) * (terms == extreme)).sum(0)
+
+
+def reduce_groups(terms, index, groups, reducer, **options):
+    return torch.stack([reduce_rows(terms[index == g], reducer, **options) for g in range(groups)])
+
+
+def largest_output(function):
+    """The most elements that any op allocates while `function` runs."""
+    sizes = [0]
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            for out in torch.utils._pytree.tree_leaves(result):
+                if getattr(out, "layout", None) == torch.strided and not op.is_view:
+                    sizes.append(out.untyped_storage().nbytes() // out.element_size())
+            return result
+
+    with Record():
+        function()
+    return max(sizes)
 
 
 def ptr_of(sizes):
@@ -97,8 +136,9 @@ def opcheck_calls(function):
         function()
     for (op, _), (values, given, *rest) in calls.items():
         # Slots past the fourth of an edge op hold its gate, which is a constant.
+        tracked = 0 if op.name().endswith("softmax_gradient") else sum(given[:4])
         fresh = [
-            value.detach().requires_grad_(value.is_floating_point() and i < sum(given[:4]))
+            value.detach().requires_grad_(value.is_floating_point() and i < tracked)
             for i, value in enumerate(values)
         ]
         torch.library.opcheck(op, (fresh, given, *rest))

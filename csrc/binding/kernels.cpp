@@ -11,6 +11,10 @@ namespace {
 
 using Name = std::string_view;
 
+constexpr Name kCombines[] = {"copy", "add", "sub", "mul", "div", "rectify", "decay"};
+constexpr Name kReducers[] = {"sum",         "min",     "max",    "counted min",
+                              "counted max", "moments", "softmax"};
+
 // The enumerator whose place in `names` has this name.
 template <class Enum, size_t kCount>
 Enum named(Name name, const Name (&names)[kCount]) {
@@ -20,41 +24,49 @@ Enum named(Name name, const Name (&names)[kCount]) {
   throw py::value_error("gnnlayers: no kernel for '" + std::string(name) + "'");
 }
 
+// `grouping` is (the number of positions, offsets, work).
 Grouping grouping_of(const py::tuple& grouping) {
   const Grouping result{address<int32_t>(grouping[1]), address<WorkItem>(grouping[2]),
-                        length(grouping[1]) - 1, length(grouping[0])};
+                        length(grouping[1]) - 1, checked_count(grouping[0].cast<int64_t>())};
   checked_count(result.chunks());
   return result;
 }
 
-// `read` is None or (tensor, index). A weight or a mask has no inner axis.
+// `read` is None or (tensor, index). A weight or a mask has no inner axis, and an axis of size 1
+// broadcasts.
 Operand operand_of(Call& call, py::handle read, bool has_inner = true) {
   if (read.is_none()) return {};
   const auto pair = read.cast<py::tuple>();
   py::handle tensor = pair[0];
+  const Axes size = sizes(tensor);
+  const bool has_outer = size.count() > 1 + has_inner && size[1] > 1;
+  has_inner = has_inner && size[-1] > 1;
   Axes stride = strides(tensor);
   if (has_inner && stride[-1] > 1) stride = strides(tensor = call.contiguous(tensor));
   // A tensor without elements has no address, but null means absent.
   const void* data = address(tensor);
   return {data ? data : reinterpret_cast<void*>(16),
           address<int32_t>(pair[1]),
-          checked_count(sizes(tensor)[0]),
+          checked_count(size[0]),
           stride[0],
-          stride.count() > 1 + has_inner ? stride[1] : 0,
-          has_inner ? lesser<int64_t>(stride[-1], 1) : 0};
+          has_outer ? stride[1] : 0,
+          has_inner ? stride[-1] : 0};
 }
 
 EdgeTerms terms_of(Call& call, int dtype, const py::tuple& terms) {
   const auto reads = terms[0].cast<py::list>();
   const auto message = [&](int first, py::handle combine) {
-    return Message{named<CombineKind>(combine.cast<Name>(), {"copy", "add", "sub", "mul", "div"}),
+    return Message{named<CombineKind>(combine.cast<Name>(), kCombines),
                    operand_of(call, reads[first]), operand_of(call, reads[first + 1]),
                    operand_of(call, reads[first + 2], false)};
   };
-  const Axes size = sizes(reads[0].cast<py::tuple>()[0]);
+  const Axes shape{py::tuple(terms[4])};
+  const int outer = shape.count() == 2 ? checked_count(shape[0]) : 1;
+  const int inner = checked_count(shape[-1]);
+  checked_count(int64_t{outer} * inner);
   return {static_cast<DType>(dtype),
-          size.count() == 3 ? checked_count(size[1]) : 1,
-          checked_count(size[-1]),
+          outer,
+          inner,
           message(0, terms[1]),
           reads.size() > 4 ? Gate{message(4, terms[2]), operand_of(call, reads[7])} : Gate{},
           operand_of(call, terms[3], false)};
@@ -121,20 +133,44 @@ void call_segment(py::tuple where, py::handle sorted, py::tuple grouping) {
 void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::tuple grouping,
                  double empty_bound, py::list outs) {
   Call call(where);
+  const bool mean = reducer == "mean";
   ReduceArgs args{terms_of(call, dtype, terms),
-                  named<ReducerKind>(reducer, {"sum", "min", "max", "moments"}),
+                  mean ? ReducerKind::kSum : named<ReducerKind>(reducer, kReducers),
                   grouping_of(grouping),
                   empty_bound,
-                  {}};
+                  {},
+                  mean ? address(outs[1]) : nullptr};
   for (size_t k = 0; k < outs.size() && k < kMaxOutputs; ++k) args.out[k] = address(outs[k]);
   if (args.terms.outer > 0 && args.terms.inner > 0) call.run(reduce, args);
 }
 
-void call_map(py::tuple where, int dtype, py::tuple terms, py::handle out) {
+void call_map(py::tuple where, int dtype, py::tuple terms, bool summed, py::handle out) {
   Call call(where);
   const MapArgs args{terms_of(call, dtype, terms), operand_of(call, terms[0].cast<py::list>()[3]),
-                     checked_count(sizes(out)[0]), address(out)};
+                     summed, checked_count(sizes(out)[0]), address(out)};
   call.run(map, args);
+}
+
+// `matrix` is (offsets, rows, columns, values), of which the last three may be None.
+SparseMatrix matrix_of(Call& call, const py::tuple& matrix) {
+  return {address<int32_t>(matrix[0]), address<int32_t>(matrix[1]),
+          address<int32_t>(matrix[2]), address(call.contiguous(matrix[3])),
+          length(matrix[0]) - 1,       matrix[2].is_none() ? 0 : length(matrix[2])};
+}
+
+void call_product_pattern(py::tuple where, py::tuple a, py::tuple b, py::tuple c, int width) {
+  Call call(where);
+  call.run(product_pattern,
+           PatternArgs{matrix_of(call, a), matrix_of(call, b), matrix_of(call, c), width});
+}
+
+void call_sparse_product(py::tuple where, int dtype, py::tuple a, py::tuple b, py::tuple c,
+                         int width, int unknown, py::tuple grouping, py::handle order) {
+  Call call(where);
+  call.run(sparse_product,
+           SparseProductArgs{matrix_of(call, a), matrix_of(call, b), matrix_of(call, c), width,
+                             static_cast<DType>(dtype), static_cast<Unknown>(unknown),
+                             grouping_of(grouping), address<int32_t>(order)});
 }
 
 }  // namespace
@@ -147,6 +183,8 @@ void bind_kernels(py::module_& module) {
   module.def("map", call_map);
   module.def("typed_matmul", call_matmul<typed_matmul>);
   module.def("weight_gradient", call_matmul<weight_gradient>);
+  module.def("product_pattern", call_product_pattern);
+  module.def("sparse_product", call_sparse_product);
 }
 
 }  // namespace gnnlayers

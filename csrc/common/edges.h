@@ -1,8 +1,9 @@
 // Arguments of the reduce and map kernels, which evaluate one message for each edge.
 #pragma once
 
-#include "common/functors.h"
+#include "common/combines.h"
 #include "common/group.h"
+#include "common/reducers.h"
 
 namespace gnnlayers {
 
@@ -30,13 +31,21 @@ struct Message {
   Operand lhs, rhs, weight;
 };
 
-// Lets an element through only where `message` equals `extreme`. The gradients of min and max, of
-// any order, are sums behind a gate, so no winner per edge and channel is ever stored.
+// Lets an element through only where `message` equals `extreme`, if there is one, and was not cut
+// off by a ReLU. The gradients of min, max and ReLU, of any order, are sums behind a gate, so no
+// winner per edge and channel is ever stored.
 struct Gate {
   Message message;
   Operand extreme;
 
-  GNN_INLINE bool present() const { return extreme.data != nullptr; }
+  GNN_INLINE bool present() const { return message.lhs.data != nullptr; }
+
+  template <class T, class A>
+  GNN_INLINE bool passes(A weight, A value, A stored) const {
+    const A rounded = static_cast<A>(static_cast<T>(weight * value));
+    return (!extreme.data | is_extreme(rounded, stored)) &
+           ((message.combine != CombineKind::kRectify) | (value != 0));
+  }
 };
 
 struct EdgeTerms {
@@ -60,15 +69,17 @@ struct ReduceArgs {
   EdgeTerms terms;
   ReducerKind reducer;
   Grouping grouping;
-  double empty_bound;      // see empty_value
+  double empty_bound;      // see empty_stats
   void* out[kMaxOutputs];  // each [groups, outer, inner], contiguous
+  void* shares;            // makes a sum a mean, and gets one over each group's number of edges
 };
 
-// out[e] = message(e), as [edges, outer, inner]; or, given `dot`, the sum over the inner axis of
-// message(e) * dot(e), as [edges, outer] in the accumulator's type. Dropped edges give 0.
+// out[e] = message(e) * factor(e), as [edges, outer, inner]; or if `summed` its sum over the inner
+// axis, as [edges, outer] in the accumulator's type. Dropped edges give 0.
 struct MapArgs {
   EdgeTerms terms;
-  Operand dot;
+  Operand factor;  // may be absent
+  bool summed;
   int edges;
   void* out;
 };

@@ -4,6 +4,7 @@
 #include "common/edges.h"
 #include "common/group.h"
 #include "common/matmul.h"
+#include "common/sparse_product.h"
 
 namespace gnnlayers {
 
@@ -16,5 +17,7 @@ void reduce(const ReduceArgs& args, const Context& context);
 void map(const MapArgs& args, const Context& context);
 void typed_matmul(const MatmulArgs& args, const Context& context);
 void weight_gradient(const MatmulArgs& args, const Context& context);
+void product_pattern(const PatternArgs& args, const Context& context);
+void sparse_product(const SparseProductArgs& args, const Context& context);
 
 }  // namespace gnnlayers

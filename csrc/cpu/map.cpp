@@ -11,7 +11,8 @@ void map_edges(const MapArgs& args, int first, int last) {
   using A = Accumulator<T>;
   const int outers = args.terms.outer, inners = args.terms.inner;
   MessageReader<T> reader(args.terms, args.edges);
-  alignas(64) A buffer[kSlab];
+  alignas(64) A buffer[kSlab], ones[kSlab];
+  fill(ones, kSlab, A(1));
 
   for (int edge = first; edge < last; ++edge) {
     for (int outer = 0; outer < outers; ++outer) {
@@ -20,22 +21,19 @@ void map_edges(const MapArgs& args, int first, int last) {
       for (int inner = 0; inner < inners; inner += kSlab) {
         const Slab slab{outer, inner, lesser(kSlab, inners - inner)};
         const auto term = reader.read(edge, slab);
-        if (args.dot.data) {
-          const A* other = reader.load(args.dot, edge, slab, buffer);
-          if (!term.values || !other) continue;
+        const A* factor = args.factor.data ? reader.load(args.factor, edge, slab, buffer) : ones;
+        const int width = term.values && factor ? slab.width : 0;
+        if (args.summed) {
 #pragma omp simd reduction(+ : sum)
-          for (int i = 0; i < slab.width; ++i) sum += term.weight * term.values[i] * other[i];
+          for (int i = 0; i < width; ++i) sum += term.weight * term.values[i] * factor[i];
           continue;
         }
-        if (term.values) {
 #pragma omp simd
-          for (int i = 0; i < slab.width; ++i) buffer[i] = term.weight * term.values[i];
-        } else {
-          fill(buffer, slab.width, A(0));
-        }
+        for (int i = 0; i < width; ++i) buffer[i] = term.weight * term.values[i] * factor[i];
+        if (width == 0) fill(buffer, slab.width, A(0));
         convert(buffer, slab.width, static_cast<T*>(args.out) + line * inners + inner);
       }
-      if (args.dot.data) static_cast<A*>(args.out)[line] = sum;
+      if (args.summed) static_cast<A*>(args.out)[line] = sum;
     }
   }
 }

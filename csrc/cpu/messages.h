@@ -56,10 +56,17 @@ class MessageReader {
   static constexpr int kLookAhead = 8;
 
   GNN_INLINE void look_ahead(int position, Slab slab) const {
-    const Operand& lhs = terms_.message.lhs;
-    if (!lhs.index || lhs.inner_stride == 0) return;
-    const int row = lhs.row(position);
-    if (row >= 0) prefetch(lhs.at<T>(row, slab.outer, slab.inner), slab.width);
+    look_ahead(terms_.message.lhs, position, slab);
+    look_ahead(terms_.message.rhs, position, slab);
+    look_ahead(terms_.gate.extreme, position, slab);
+    const Operand& weight = terms_.message.weight;
+    if (weight.index) prefetch(weight.at<A>(weight.row(position), slab.outer, 0), 1);
+  }
+
+  GNN_INLINE static void look_ahead(const Operand& operand, int position, Slab slab) {
+    if (!operand.index) return;
+    const int count = operand.inner_stride ? slab.width : 1;
+    prefetch(operand.at<T>(operand.row(position), slab.outer, slab.inner), count);
   }
 
   GNN_INLINE Term evaluate(const Message& message, int position, Slab slab, A* buffer) {
@@ -79,14 +86,15 @@ class MessageReader {
   }
 
   Term gated(Term term, int position, Slab slab) {
-    const Term rival = evaluate(terms_.gate.message, position, slab, rival_);
-    const A* extreme = load(terms_.gate.extreme, position, slab, scratch_);
+    const Gate gate = terms_.gate;
+    const Term rival = evaluate(gate.message, position, slab, rival_);
+    const A* extreme =
+        gate.extreme.data ? load(gate.extreme, position, slab, scratch_) : rival.values;
     if (!rival.values || !extreme) return {};
 #pragma omp simd
     for (int i = 0; i < slab.width; ++i) {
-      const A rounded = static_cast<A>(static_cast<T>(rival.weight * rival.values[i]));
       const A value = term.weight * term.values[i];
-      values_[i] = is_extreme(rounded, extreme[i]) ? value : 0;
+      values_[i] = gate.passes<T>(rival.weight, rival.values[i], extreme[i]) ? value : 0;
     }
     return {values_, 1};
   }

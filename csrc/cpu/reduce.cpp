@@ -6,34 +6,58 @@
 namespace gnnlayers::cpu::GNN_ISA {
 namespace {
 
+// A slab of one group's statistics, each in a row of its own.
+template <class A, int kOutputs>
+struct State {
+  alignas(64) A rows[kOutputs][kSlab];
+
+  // Replaces the statistics of each column i by next(i, statistics).
+  template <class Next>
+  GNN_INLINE void update(int width, Next next) {
+#pragma GCC ivdep
+    for (int i = 0; i < width; ++i) {
+      Stats<A, kOutputs> stats;
+#pragma GCC unroll 4
+      for (int k = 0; k < kOutputs; ++k) stats.at[k] = rows[k][i];
+      stats = next(i, stats);
+#pragma GCC unroll 4
+      for (int k = 0; k < kOutputs; ++k) rows[k][i] = stats.at[k];
+    }
+  }
+};
+
 template <class T, class Reducer>
-void reduce_groups(const ReduceArgs& args, int first, int last, Slab slab) {
+__attribute__((flatten)) void reduce_groups(const ReduceArgs& args, int first, int last,
+                                            Slab slab) {
   using A = Accumulator<T>;
-  constexpr int kOutputs = Reducer::kOutputs;
   const int32_t* offsets = args.grouping.offsets;
+  const auto empty = empty_stats<Reducer, A>(args.empty_bound);
   MessageReader<T> reader(args.terms, args.grouping.positions);
-  alignas(64) A state[kOutputs][kSlab];
+  State<A, Reducer::kOutputs> state;
 
   for (int group = first; group < last; ++group) {
-    bool seen = false;
+    int count = 0;
+    state.update(slab.width, [](int, auto) { return Reducer::template identity<A>(); });
     for (int position = offsets[group]; position < offsets[group + 1]; ++position) {
       const auto term = reader.read(position, slab);
       if (!term.values) continue;
-#pragma GCC unroll 4
-      for (int k = 0; k < kOutputs; ++k) {
-#pragma omp simd
-        for (int i = 0; i < slab.width; ++i) {
-          const A so_far = seen ? state[k][i] : Reducer::template identity<A>(k);
-          state[k][i] = Reducer::merge(k, so_far, Reducer::term(k, term.weight, term.values[i]));
-        }
-      }
-      seen = true;
+      ++count;
+      state.update(slab.width, [=](int i, auto stats) {
+        return Reducer::merge(stats, Reducer::template term<T>(term.weight, term.values[i]));
+      });
+    }
+    if (count == 0) state.update(slab.width, [=](int, auto) { return empty; });
+    state.update(slab.width, [](int, auto stats) { return Reducer::finish(stats); });
+    if (args.shares) {
+      const A divisor = greater(count, 1);
+      for (int i = 0; i < slab.width; ++i) state.rows[0][i] /= divisor;
+      static_cast<A*>(args.shares)[group] = 1 / divisor;
     }
     const int64_t at =
         (int64_t{group} * args.terms.outer + slab.outer) * args.terms.inner + slab.inner;
-    for (int k = 0; k < kOutputs; ++k) {
-      if (!seen) fill(state[k], slab.width, empty_value<Reducer, A>(k, args.empty_bound));
-      convert(state[k], slab.width, static_cast<T*>(args.out[k]) + at);
+    for (int k = 0; k < Reducer::kOutputs; ++k) {
+      k < Reducer::kNarrow ? convert(state.rows[k], slab.width, static_cast<T*>(args.out[k]) + at)
+                           : convert(state.rows[k], slab.width, static_cast<A*>(args.out[k]) + at);
     }
   }
 }

@@ -6,7 +6,8 @@ namespace gnnlayers {
 namespace cuda {
 namespace {
 
-template <class Edge>
+// A lane has kPacks loads of each operand in flight.
+template <class Edge, int kPacks>
 __global__ void __launch_bounds__(kThreads)
     map_edges(const __grid_constant__ MapArgs args, int bits) {
   using T = typename Edge::Element;
@@ -14,36 +15,65 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int V = Edge::kWidth;
   const EdgeTerms& terms = args.terms;
   const int64_t line = thread_index() >> bits;
-  const int lane = threadIdx.x & ((1 << bits) - 1);
+  const int lane = threadIdx.x & ((1 << bits) - 1), step = V << bits;
   const bool exists = line < int64_t{args.edges} * terms.outer;
 
   A sum = 0;
   if (exists) {
     const int position = terms.outer == 1 ? line : line / terms.outer;
     const int outer = line - int64_t{position} * terms.outer;
-    const int dot_row = args.dot.row(position);
-    Edge edge;
-    const bool counts = edge.find(terms, position) && dot_row >= 0;
-    for (int inner = lane * V; inner < terms.inner; inner += V << bits) {
-      if (counts) edge.load(terms, outer, inner);
-      if (!args.dot.data) {
-        Pack<T, V> out;
+    const int factor_row = args.factor.row(position);
+    typename Edge::Rows rows;
+    rows.find(terms, position);
+    if (factor_row < 0) rows.message.lhs = -1;
+#pragma unroll 1
+    for (int first = lane * V; first < terms.inner; first += kPacks * step) {
+      Edge edges[kPacks];
+      Pack<T, V> factors[kPacks];
 #pragma unroll
-        for (int v = 0; v < V; ++v) out.at[v] = static_cast<T>(counts ? edge.term(terms, v) : A(0));
-        *reinterpret_cast<Pack<T, V>*>(static_cast<T*>(args.out) + line * terms.inner + inner) =
-            out;
-      } else if (counts) {
-        const Pack<T, V> other = load_pack<T, V>(args.dot, dot_row, outer, inner);
+      for (int p = 0; p < kPacks; ++p) {
+        const Column column{outer, first + p * step < terms.inner ? first + p * step : first};
+        edges[p].load(terms, rows, ThisLane{}, column);
+        edges[p].weigh(terms, rows, ThisLane{}, column);
+        if (edges[p].counts && args.factor.data) {
+          factors[p] = load_pack<T, V>(args.factor, factor_row, column);
+        }
+      }
 #pragma unroll
-        for (int v = 0; v < V; ++v) sum += edge.term(terms, v) * static_cast<A>(other.at[v]);
+      for (int p = 0; p < kPacks; ++p) {
+        if (first + p * step >= terms.inner) break;
+        Pack<T, V> out{};
+        if (edges[p].counts) {
+          edges[p].evaluate(terms, [&](int v, A weight, A value) {
+            const A factor = args.factor.data ? static_cast<A>(factors[p].at[v]) : A(1);
+            sum += weight * value * factor;
+            out.at[v] = static_cast<T>(weight * value * factor);
+          });
+        }
+        T* to = static_cast<T*>(args.out) + (line * terms.inner + first + p * step);
+        if (!args.summed) *reinterpret_cast<Pack<T, V>*>(to) = out;
       }
     }
   }
-  if (!args.dot.data) return;
-  for (int step = (1 << bits) / 2; step > 0; step /= 2) {
-    sum += __shfl_xor_sync(kAllLanes, sum, step);
-  }
+  if (!args.summed) return;
+  for (int gap = (1 << bits) / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(kAllLanes, sum, gap);
   if (exists && lane == 0) static_cast<A*>(args.out)[line] = sum;
+}
+
+template <class Edge>
+void launch_map(const MapArgs& args, const Context& context) {
+  const int packs = args.terms.inner / Edge::kWidth;
+  const auto run = [&](auto kernel, int bits) {
+    const int64_t lines = int64_t{args.edges} * args.terms.outer;
+    launch(kernel, threads_for(lines << bits), context, args, bits);
+  };
+  if constexpr (!Edge::kHasGate) {
+    const int v = getenv("GNN_V") ? atoi(getenv("GNN_V")) : 0;
+    if (v == 1 && packs >= 2) return run(map_edges<Edge, 2>, team_bits(packs / 2));
+    if (v == 2 && packs >= 8) return run(map_edges<Edge, 2>, team_bits(packs / 4));
+    if (v == 0 && packs >= 8) return run(map_edges<Edge, 4>, team_bits(divide_up(packs, 4)));
+  }
+  run(map_edges<Edge, 1>, team_bits(packs));
 }
 
 }  // namespace
@@ -53,12 +83,8 @@ void map(const MapArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
   dispatch_dtype(args.terms.dtype, [&](auto element) {
-    dispatch_edge_value<decltype(element)>(args.terms, args.dot, [&](auto edge) {
-      using Edge = decltype(edge);
-      const int bits = team_bits(args.terms.inner / Edge::kWidth);
-      const int64_t lines = int64_t{args.edges} * args.terms.outer;
-      launch(map_edges<Edge>, threads_for(lines << bits), context, args, bits);
-    });
+    dispatch_edge_value<decltype(element)>(
+        args.terms, args.factor, [&](auto edge) { launch_map<decltype(edge)>(args, context); });
   });
 }
 

@@ -1,5 +1,8 @@
 // Evaluates the edges' messages for the reduce and map kernels. A team is a power-of-two number of
 // neighbouring lanes that work on one edge together, each on V columns.
+//
+// Finding an edge's rows, loading them and computing are separate steps, so that one lane can find
+// an edge for its whole team, and the loads of several edges can be in flight.
 #pragma once
 
 #include "common/edges.h"
@@ -10,47 +13,91 @@ namespace gnnlayers::cuda {
 // Any combine, chosen at run time. Only the ones that layers spend their time in get own kernels.
 struct AnyCombine {};
 
-template <class Combine, class A>
-__device__ A combined(CombineKind kind, A lhs, A rhs) {
-  if constexpr (std::is_same_v<Combine, AnyCombine>) {
-    dispatch_combine(kind, [&](auto combine) { lhs = combine(lhs, rhs); });
-    return lhs;
-  } else {
-    return Combine{}(lhs, rhs);
+struct Column {
+  int outer, inner;
+};
+
+// Who found an edge: this lane, or lane `lane` of its team, in which case the whole warp asks.
+struct ThisLane {
+  template <class Word>
+  __device__ Word operator()(Word word) const {
+    return word;
   }
-}
+};
+
+struct TeamLane {
+  int lane, team;
+  template <class Word>
+  __device__ Word operator()(Word word) const {
+    return __shfl_sync(kAllLanes, word, lane, team);
+  }
+};
 
 template <class T, int V>
-__device__ Pack<T, V> load_pack(const Operand& operand, int row, int outer, int inner) {
-  return *reinterpret_cast<const Pack<T, V>*>(operand.at<T>(row, outer, inner));
+__device__ Pack<T, V> load_pack(const Operand& operand, int row, Column column) {
+  return *reinterpret_cast<const Pack<T, V>*>(operand.at<T>(row, column.outer, column.inner));
 }
 
-// One message of one edge. Finding rows, loading them and computing are separate steps, so that a
-// caller can have the loads of several edges in flight.
+// One message of one edge.
 template <class T, int V, class Combine>
 struct MessageValue {
   using A = Accumulator<T>;
   static constexpr bool kBinary = !std::is_same_v<Combine, Copy>;
 
-  int lhs_row, rhs_row, weight_row;
+  struct Rows {
+    int lhs = -1, rhs = -1, weight = -1;
+    A shared_weight = 0;  // if all columns have the same
+
+    __device__ bool find(const Message& message, int position) {
+      lhs = guarded_row(message.lhs.index, position, message.lhs.rows);
+      rhs = kBinary ? message.rhs.row(position) : 0;
+      weight = message.weight.row(position);
+      if (message.weight.data && message.weight.outer_stride == 0 && weight >= 0) {
+        shared_weight = *message.weight.at<A>(weight, 0, 0);
+      }
+      return (lhs | rhs | weight) >= 0;
+    }
+  };
+
   Pack<T, V> lhs, rhs;
   A weight;
 
-  __device__ bool find(const Message& message, int position) {
-    lhs_row = guarded_row(message.lhs.index, position, message.lhs.rows);
-    rhs_row = kBinary ? message.rhs.row(position) : 0;
-    weight_row = message.weight.row(position);
-    return (lhs_row | rhs_row | weight_row) >= 0;
+  template <class Finder>
+  __device__ void load(const Message& message, const Rows& rows, Finder finder, int lhs_row,
+                       bool counts, Column column) {
+    if (counts) lhs = load_pack<T, V>(message.lhs, lhs_row, column);
+    if (kBinary && message.rhs.data) {
+      const int row = finder(rows.rhs);
+      if (counts) rhs = load_pack<T, V>(message.rhs, row, column);
+    }
   }
 
-  __device__ void load(const Message& message, int outer, int inner) {
-    lhs = load_pack<T, V>(message.lhs, lhs_row, outer, inner);
-    if (kBinary && message.rhs.data) rhs = load_pack<T, V>(message.rhs, rhs_row, outer, inner);
-    weight = message.weight.data ? *message.weight.at<A>(weight_row, outer, 0) : A(1);
+  template <class Finder>
+  __device__ void weigh(const Message& message, const Rows& rows, Finder finder, bool counts,
+                        Column column) {
+    weight = 1;
+    if (message.weight.outer_stride != 0) {
+      const int row = finder(rows.weight);
+      if (counts) weight = *message.weight.at<A>(row, column.outer, 0);
+    } else if (message.weight.data) {
+      weight = finder(rows.shared_weight);
+    }
   }
 
-  __device__ A unweighted(const Message& message, int v) const {
-    return combined<Combine>(message.combine, static_cast<A>(lhs.at[v]), static_cast<A>(rhs.at[v]));
+  __device__ Pack<A, V> unweighted(const Message& message) const {
+    Pack<A, V> values;
+    const auto apply = [&](auto combine) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        values.at[v] = combine(static_cast<A>(lhs.at[v]), static_cast<A>(rhs.at[v]));
+      }
+    };
+    if constexpr (std::is_same_v<Combine, AnyCombine>) {
+      dispatch_combine(message.combine, apply);
+    } else {
+      apply(Combine{});
+    }
+    return values;
   }
 };
 
@@ -59,42 +106,67 @@ template <class T, int V, class Combine, bool kGated>
 struct EdgeValue {
   using Element = T;
   using A = Accumulator<T>;
+  using Value = MessageValue<T, V, Combine>;
   static constexpr int kWidth = V;
-  static constexpr bool kHasGate = kGated;
-  static constexpr bool kLight = std::is_same_v<Combine, Copy> && V <= 4;
-  static constexpr int kInFlight = kGated ? 2 : 4;
+  static constexpr bool kHasGate = kGated, kCopies = !Value::kBinary;
+  static constexpr int kInFlight = kGated && !kCopies ? 2 : 4;
 
-  MessageValue<T, V, Combine> message;
-  MessageValue<T, V, AnyCombine> rival;
-  int extreme_row;
+  // As it is made, an edge that counts for nothing.
+  struct Rows {
+    typename Value::Rows message, rival;
+    int extreme = -1;
+
+    __device__ void find(const EdgeTerms& terms, int position) {
+      bool counts = message.find(terms.message, position) & terms.keeps(position);
+      if constexpr (kGated) {
+        extreme = terms.gate.extreme.row(position);
+        counts &= rival.find(terms.gate.message, position) & (extreme >= 0);
+      }
+      if (!counts) message.lhs = -1;
+    }
+  };
+
+  bool counts;
+  Value message, rival;
   Pack<T, V> extreme;
 
-  // False if the edge counts for nothing; the other steps are then skipped.
-  __device__ bool find(const EdgeTerms& terms, int position) {
-    bool counts = message.find(terms.message, position) & terms.keeps(position);
+  template <class Finder>
+  __device__ void load(const EdgeTerms& terms, const Rows& rows, Finder finder, Column column) {
+    const int row = finder(rows.message.lhs);
+    counts = row >= 0;
+    message.load(terms.message, rows.message, finder, row, counts, column);
     if constexpr (kGated) {
-      extreme_row = terms.gate.extreme.row(position);
-      counts &= rival.find(terms.gate.message, position) & (extreme_row >= 0);
-    }
-    return counts;
-  }
-
-  __device__ void load(const EdgeTerms& terms, int outer, int inner) {
-    message.load(terms.message, outer, inner);
-    if constexpr (kGated) {
-      rival.load(terms.gate.message, outer, inner);
-      extreme = load_pack<T, V>(terms.gate.extreme, extreme_row, outer, inner);
+      rival.load(terms.gate.message, rows.rival, finder, finder(rows.rival.lhs), counts, column);
+      const int extreme_row = finder(rows.extreme);
+      if (counts && terms.gate.extreme.data) {
+        extreme = load_pack<T, V>(terms.gate.extreme, extreme_row, column);
+      }
     }
   }
 
-  // What column v adds to statistic k of Reducer.
-  template <class Reducer = Sum>
-  __device__ A term(const EdgeTerms& terms, int v, int k = 0) const {
-    if constexpr (kGated) {
-      const T rounded = static_cast<T>(rival.weight * rival.unweighted(terms.gate.message, v));
-      if (!is_extreme(static_cast<A>(rounded), static_cast<A>(extreme.at[v]))) return 0;
+  // Apart from `load`, which then does not wait for the finder's weight.
+  template <class Finder>
+  __device__ void weigh(const EdgeTerms& terms, const Rows& rows, Finder finder, Column column) {
+    message.weigh(terms.message, rows.message, finder, counts, column);
+    if constexpr (kGated) rival.weigh(terms.gate.message, rows.rival, finder, counts, column);
+  }
+
+  // Calls use(v, weight, value) for each column. Only for an edge that counts.
+  template <class Use>
+  __device__ void evaluate(const EdgeTerms& terms, Use use) const {
+    const Pack<A, V> values = message.unweighted(terms.message);
+    Pack<A, V> rivals;
+    if constexpr (kGated) rivals = rival.unweighted(terms.gate.message);
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      if constexpr (kGated) {
+        const bool open =
+            terms.gate.passes<T>(rival.weight, rivals.at[v], static_cast<A>(extreme.at[v]));
+        use(v, A(1), open ? message.weight * values.at[v] : A(0));
+      } else {
+        use(v, message.weight, values.at[v]);
+      }
     }
-    return Reducer::term(k, message.weight, message.unweighted(terms.message, v));
   }
 };
 
@@ -113,21 +185,33 @@ void dispatch_edge_value(const EdgeTerms& terms, const Operand& extra, Body body
                                  &terms.gate.message.rhs, &terms.gate.extreme, &extra}) {
     vectors &= loads_vectors<T>(*operand);
   }
+  const bool copies = terms.message.combine == CombineKind::kCopy &&
+                      terms.gate.message.combine == CombineKind::kCopy;
   const auto with_width = [&](auto width) {
     constexpr int V = decltype(width)::value;
-    if (terms.gate.present()) return body(EdgeValue<T, V, AnyCombine, true>{});
-    if (terms.message.combine == CombineKind::kCopy) return body(EdgeValue<T, V, Copy, false>{});
-    if (terms.message.combine == CombineKind::kMul) return body(EdgeValue<T, V, Mul, false>{});
+    if (terms.gate.present()) {
+      if constexpr (V > 1) {
+        if (copies) return body(EdgeValue<T, V, Copy, true>{});
+      }
+      return body(EdgeValue<T, V, AnyCombine, true>{});
+    }
+    if (copies) return body(EdgeValue<T, V, Copy, false>{});
+    if constexpr (V > 1) {
+      if (terms.message.combine == CombineKind::kMul) return body(EdgeValue<T, V, Mul, false>{});
+    }
     return body(EdgeValue<T, V, AnyCombine, false>{});
   };
   vectors ? with_width(std::integral_constant<int, kVector<T>>{})
           : with_width(std::integral_constant<int, 1>{});
 }
 
+// log2 of the team whose 16-byte packs make a cache line.
+constexpr int kLineBits = 3;
+
 // log2 of the smallest team that covers `packs` packs, up to a warp.
-inline int team_bits(int packs) {
+inline int team_bits(int64_t packs) {
   int bits = 0;
-  while ((1 << bits) < lesser(packs, kWarp)) ++bits;
+  while ((1 << bits) < lesser<int64_t>(packs, kWarp)) ++bits;
   return bits;
 }
 

@@ -1,5 +1,5 @@
 // The reduce kernel. A team owns one chunk of the work list and one slab of columns, and a lane V
-// of those columns. The slab is the slow grid dimension, so the gathered columns stay in L2.
+// of those columns. Each lane finds one of the next edges, and the team then reads them in turn.
 // Chunks of a split group leave partial results, which a second launch merges in their order.
 #include "common/kernels.h"
 #include "cuda/messages.cuh"
@@ -8,37 +8,34 @@ namespace gnnlayers {
 namespace cuda {
 namespace {
 
-// Maps the grid onto (slab, item, lane).
+// Maps the grid onto (slab, item, lane). The slab is the slow dimension, so that the columns being
+// gathered stay in L2.
 struct Teams {
   int bits;
-  int slabs;  // for each outer index
+  int columns;  // outer * inner
   int64_t items;
   unsigned blocks;  // for each slab
 
-  Teams(const EdgeTerms& terms, int width, int64_t items)
-      : bits(team_bits(terms.inner / width)),
-        slabs(divide_up(terms.inner, width << bits)),
-        items(items),
-        blocks(divide_up(items << bits, kThreads)) {}
+  Teams(int bits, int columns, int64_t items)
+      : bits(bits), columns(columns), items(items), blocks(divide_up(items << bits, kThreads)) {}
 
-  Grid grid(const EdgeTerms& terms) const { return {int64_t{blocks} * slabs * terms.outer}; }
+  Grid grid(int width) const { return {blocks * divide_up(columns, width << bits)}; }
 
-  struct Place {
-    int64_t item;
-    int outer, inner;
-  };
+  __device__ int lane() const { return threadIdx.x & ((1 << bits) - 1); }
+  __device__ int column(int width) const {
+    return ((blockIdx.x / blocks << bits) + lane()) * width;
+  }
 
-  __device__ Place place(int width) const {
-    const int slab = blockIdx.x / blocks, lane = threadIdx.x & ((1 << bits) - 1);
-    const int64_t item = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) >> bits;
-    return {item, slab / slabs, (((slab % slabs) << bits) + lane) * width};
+  __device__ WorkItem item(const WorkItem* work) const {
+    const int64_t i = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) >> bits;
+    return i < items ? work[i] : WorkItem{-1, 0, 0, -1};
   }
 };
 
 template <class A>
 struct Partials {
-  A* values;      // [slots, outputs, outer, inner]
-  int32_t* seen;  // [slots]: whether any edge counted
+  A* values;        // [slots, outputs, columns]
+  int32_t* counts;  // [slots]
 };
 
 // A lane's share of one group's statistics.
@@ -47,41 +44,38 @@ struct State {
   using A = Accumulator<T>;
   static constexpr int kOutputs = Reducer::kOutputs;
 
-  Pack<A, V> values[kOutputs];
-  bool seen = false;
+  Stats<A, kOutputs> stats[V];
+  int count = 0;  // of edges
 
   __device__ State() {
-    update([](int k, int, A) { return Reducer::template identity<A>(k); });
+#pragma unroll
+    for (auto& column : stats) column = Reducer::template identity<A>();
   }
 
-  template <class Next>
-  __device__ void update(Next next) {
+  // Writes statistic k to `out` from element `at` on.
+  template <class Out>
+  __device__ void store(int k, void* out, int64_t at) const {
+    Pack<Out, V> pack;
 #pragma unroll
-    for (int k = 0; k < kOutputs; ++k) {
+    for (int v = 0; v < V; ++v) pack.at[v] = static_cast<Out>(stats[v].at[k]);
+    *reinterpret_cast<Pack<Out, V>*>(static_cast<Out*>(out) + at) = pack;
+  }
+
+  __device__ void finish(const ReduceArgs& args, int group, int column, int columns) {
 #pragma unroll
-      for (int v = 0; v < V; ++v) values[k].at[v] = next(k, v, values[k].at[v]);
+    for (auto& mine : stats) {
+      mine = Reducer::finish(count ? mine : empty_stats<Reducer, A>(args.empty_bound));
     }
-  }
-
-  __device__ static int64_t offset(const EdgeTerms& terms, int64_t row, Teams::Place place) {
-    return (row * terms.outer + place.outer) * terms.inner + place.inner;
-  }
-
-  __device__ static Pack<A, V>& partial(const EdgeTerms& terms, Partials<A> partials, int slot,
-                                        int k, Teams::Place place) {
-    const int64_t at = offset(terms, int64_t{slot} * kOutputs + k, place);
-    return *reinterpret_cast<Pack<A, V>*>(partials.values + at);
-  }
-
-  __device__ void finish(const ReduceArgs& args, int group, Teams::Place place) {
-    if (!seen) update([&](int k, int, A) { return empty_value<Reducer, A>(k, args.empty_bound); });
+    if (std::is_same_v<Reducer, Sum> && args.shares) {
+      const A divisor = greater(count, 1);
+#pragma unroll
+      for (auto& mine : stats) mine.at[0] /= divisor;
+      if (column == 0) static_cast<A*>(args.shares)[group] = 1 / divisor;
+    }
+    const int64_t at = int64_t{group} * columns + column;
 #pragma unroll
     for (int k = 0; k < kOutputs; ++k) {
-      Pack<T, V> out;
-#pragma unroll
-      for (int v = 0; v < V; ++v) out.at[v] = static_cast<T>(values[k].at[v]);
-      T* to = static_cast<T*>(args.out[k]) + offset(args.terms, group, place);
-      *reinterpret_cast<Pack<T, V>*>(to) = out;
+      k < Reducer::kNarrow ? store<T>(k, args.out[k], at) : store<A>(k, args.out[k], at);
     }
   }
 };
@@ -89,92 +83,135 @@ struct State {
 // Short groups are bound by latency, which only more resident warps hide. The plain reductions can
 // spare the registers for that.
 template <class Edge, class Reducer>
-constexpr int kLeastBlocks = Edge::kLight && Reducer::kOutputs == 1 ? 5 : 1;
+constexpr int kLeastBlocks =
+    Edge::kCopies && !Edge::kHasGate && Edge::kWidth <= 4 && Reducer::kOutputs == 1 ? 5 : 2;
 
-template <class Edge, class Reducer, class A = typename Edge::A>
-__global__ void __launch_bounds__(kThreads, kLeastBlocks<Edge, Reducer>)
+template <class Edge, class Reducer, int kInFlight = Edge::kInFlight,
+          int kBlocks = kLeastBlocks<Edge, Reducer>, class A = typename Edge::A>
+__global__ void __launch_bounds__(kThreads, kBlocks)
     reduce_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials) {
+  using T = typename Edge::Element;
   const EdgeTerms& terms = args.terms;
-  const Teams::Place place = teams.place(Edge::kWidth);
-  if (place.item >= teams.items || place.inner >= terms.inner) return;
-  const WorkItem chunk = args.grouping.work[place.item];
-  if (chunk.group < 0) return;
+  const WorkItem chunk = teams.item(args.grouping.work);
+  // A lane beyond the last column still finds edges for its team, and reads the first column.
+  const int column = teams.column(Edge::kWidth), read = column < teams.columns ? column : 0;
+  const Column place =
+      terms.outer == 1 ? Column{0, read} : Column{read / terms.inner, read % terms.inner};
+  const int team = 1 << teams.bits, length = chunk.end - chunk.begin;
+  const int longest = __reduce_max_sync(kAllLanes, length);
 
-  State<typename Edge::Element, Edge::kWidth, Reducer> state;
-  const auto take = [&](int first, auto count) {
-    constexpr int kCount = decltype(count)::value;
-    Edge edges[kCount];
-    bool counts[kCount];
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) counts[e] = edges[e].find(terms, first + e);
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) {
-      if (counts[e]) edges[e].load(terms, place.outer, place.inner);
-    }
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) {
-      if (!counts[e]) continue;
-      state.seen = true;
-      state.update([&](int k, int v, A so_far) {
-        return Reducer::merge(k, so_far, edges[e].template term<Reducer>(terms, v, k));
-      });
-    }
-  };
-  int position = chunk.begin;
+  State<T, Edge::kWidth, Reducer> state;
 #pragma unroll 1
-  for (; chunk.end - position >= Edge::kInFlight; position += Edge::kInFlight) {
-    take(position, std::integral_constant<int, Edge::kInFlight>{});
+  for (int done = 0; done < longest; done += team) {
+    typename Edge::Rows rows;
+    if (done + teams.lane() < length) rows.find(terms, chunk.begin + done + teams.lane());
+#pragma unroll 1
+    for (int first = 0; first < lesser(team, longest - done); first += kInFlight) {
+      Edge edges[kInFlight];
+#pragma unroll
+      for (int e = 0; e < kInFlight; ++e) {
+        edges[e].load(terms, rows, TeamLane{first + e, team}, place);
+      }
+#pragma unroll
+      for (int e = 0; e < kInFlight; ++e) {
+        edges[e].weigh(terms, rows, TeamLane{first + e, team}, place);
+      }
+#pragma unroll
+      for (const Edge& edge : edges) {
+        if (!edge.counts) continue;
+        ++state.count;
+        edge.evaluate(terms, [&](int v, A weight, A value) {
+          state.stats[v] = Reducer::merge(state.stats[v], Reducer::template term<T>(weight, value));
+        });
+      }
+    }
   }
-#pragma unroll 1
-  for (; position < chunk.end; ++position) take(position, std::integral_constant<int, 1>{});
 
-  if (chunk.slot < 0) return state.finish(args, chunk.group, place);
+  if (chunk.group < 0 || column >= teams.columns) return;
+  if (chunk.slot < 0) return state.finish(args, chunk.group, column, teams.columns);
 #pragma unroll
   for (int k = 0; k < Reducer::kOutputs; ++k) {
-    state.partial(terms, partials, chunk.slot, k, place) = state.values[k];
+    const int64_t line = int64_t{chunk.slot} * Reducer::kOutputs + k;
+    state.template store<A>(k, partials.values, line * teams.columns + column);
   }
-  if (place.outer == 0 && place.inner == 0) partials.seen[chunk.slot] = state.seen;
+  if (column == 0) partials.counts[chunk.slot] = state.count;
 }
 
 // One column to a lane, since a hub's long chain of partial results wants many lanes.
 template <class T, class Reducer, class A = Accumulator<T>>
 __global__ void __launch_bounds__(kThreads)
     merge_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials) {
-  const Teams::Place place = teams.place(1);
-  if (place.item >= teams.items || place.inner >= args.terms.inner) return;
-  const WorkItem split = args.grouping.work[args.grouping.chunks() + place.item];
-  if (split.group < 0) return;
+  const WorkItem split = teams.item(args.grouping.work + args.grouping.chunks());
+  const int column = teams.column(1);
+  if (split.group < 0 || column >= teams.columns) return;
 
   State<T, 1, Reducer> state;
   const int first = split.begin / kChunk, last = (split.end - 1) / kChunk;
 #pragma unroll 16
   for (int block = first; block <= last; ++block) {
-    const int slot = 2 * block + (block == first);
-    state.seen |= partials.seen[slot];
-    state.update([&](int k, int, A so_far) {
-      return Reducer::merge(k, so_far, state.partial(args.terms, partials, slot, k, place).at[0]);
-    });
+    const int64_t slot = 2 * block + (block == first);
+    Stats<A, Reducer::kOutputs> part;
+#pragma unroll
+    for (int k = 0; k < Reducer::kOutputs; ++k) {
+      part.at[k] = partials.values[(slot * Reducer::kOutputs + k) * teams.columns + column];
+    }
+    state.stats[0] = Reducer::merge(state.stats[0], part);
+    state.count += partials.counts[slot];
   }
-  state.finish(args, split.group, place);
+  state.finish(args, split.group, column, teams.columns);
+}
+
+// A team is as wide as the columns, unless a narrower slab of the rows that are read again and
+// again would fit L2.
+template <class Edge>
+int slab_bits(const ReduceArgs& args, int columns, const Context& context) {
+  constexpr int kLeastBits = Edge::kInFlight == 4 ? 2 : 1;  // a lane to find each edge in flight
+  const int widest = greater(team_bits(columns / Edge::kWidth), kLeastBits);
+  if (const char* forced = getenv("GNN_BITS")) return lesser(widest, atoi(forced));
+  const Operand& lhs = args.terms.message.lhs;
+  const bool reread = lhs.index && args.grouping.positions / 4 > lhs.rows;
+  if (widest <= kLineBits || Edge::kWidth == 1 || !reread) return widest;
+
+  int cache;
+  check(cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, context.device));
+  const int64_t lane_bytes = int64_t{16} * lhs.rows * (1 + Edge::kHasGate);
+  if (lane_bytes << kLineBits > 2 * cache) return widest;
+  int bits = widest;
+  while (bits > kLineBits && lane_bytes << bits > cache / 2) --bits;
+  return bits;
 }
 
 template <class Edge, class Reducer>
 void launch_reduce(const ReduceArgs& args, const Context& context) {
   using A = typename Edge::A;
-  const EdgeTerms& terms = args.terms;
+  const int columns = args.terms.outer * args.terms.inner;
   const bool may_split = args.grouping.positions > kChunk;
   Partials<A> partials{};
   if (may_split) {
-    const int64_t slots = 2 * args.grouping.blocks();
-    const int64_t values = slots * Reducer::kOutputs * terms.outer * terms.inner;
+    const int64_t slots = 2 * args.grouping.blocks(), values = slots * Reducer::kOutputs * columns;
     partials.values = context.workspace<A>(values + slots);
-    partials.seen = reinterpret_cast<int32_t*>(partials.values + values);
+    partials.counts = reinterpret_cast<int32_t*>(partials.values + values);
   }
-  const Teams chunks(terms, Edge::kWidth, args.grouping.chunks());
-  launch(reduce_chunks<Edge, Reducer>, chunks.grid(terms), context, args, chunks, partials);
+  const Teams chunks(slab_bits<Edge>(args, columns, context), columns, args.grouping.chunks());
+  auto kernel = reduce_chunks<Edge, Reducer>;
+  if constexpr (std::is_same_v<typename Edge::Element, float> && Edge::kWidth == 4 &&
+                Edge::kCopies &&
+                (std::is_same_v<Reducer, Sum> || std::is_same_v<Reducer, Counted<Max>>)) {
+    const int v = getenv("GNN_V") ? atoi(getenv("GNN_V")) : 0;
+    if constexpr (!Edge::kHasGate) {
+      if (v == 1) kernel = reduce_chunks<Edge, Reducer, 4, 4>;
+      if (v == 2 && chunks.bits >= 3) kernel = reduce_chunks<Edge, Reducer, 8, 3>;
+      if (v == 3) kernel = reduce_chunks<Edge, Reducer, 2, 6>;
+    } else {
+      if (v == 1) kernel = reduce_chunks<Edge, Reducer, 2, 4>;
+      if (v == 2) kernel = reduce_chunks<Edge, Reducer, 4, 3>;
+      if (v == 3) kernel = reduce_chunks<Edge, Reducer, 2, 3>;
+    }
+  }
+  launch(kernel, chunks.grid(Edge::kWidth), context, args, chunks, partials);
   if (!may_split) return;
-  const Teams splits(terms, 1, args.grouping.blocks());
-  launch(merge_chunks<typename Edge::Element, Reducer>, splits.grid(terms), context, args, splits,
+  const Teams splits(team_bits(columns), columns, args.grouping.blocks());
+  launch(merge_chunks<typename Edge::Element, Reducer>, splits.grid(1), context, args, splits,
          partials);
 }
 
@@ -185,15 +222,20 @@ void reduce(const ReduceArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
   dispatch_dtype(args.terms.dtype, [&](auto element) {
-    dispatch_edge_value<decltype(element)>(args.terms, Operand{}, [&](auto edge) {
-      using Edge = decltype(edge);
-      if constexpr (Edge::kHasGate) {
-        launch_reduce<Edge, Sum>(args, context);
-      } else {
-        dispatch_reducer(args.reducer, [&](auto reducer) {
-          launch_reduce<Edge, decltype(reducer)>(args, context);
-        });
-      }
+    using T = decltype(element);
+    dispatch_edge_value<T>(args.terms, Operand{}, [&](auto edge) {
+      dispatch_reducer(args.reducer, [&](auto reducer) {
+        using Edge = decltype(edge);
+        using Reducer = decltype(reducer);
+        // Only what the ops ask for is compiled.
+        constexpr bool kScores = Edge::kCopies && sizeof(T) >= 4;
+        if constexpr ((Edge::kHasGate && !std::is_same_v<Reducer, Sum>) ||
+                      (std::is_same_v<Reducer, Softmax> && !kScores)) {
+          throw std::logic_error("gnnlayers: no kernel for this message and reducer");
+        } else {
+          launch_reduce<Edge, Reducer>(args, context);
+        }
+      });
     });
   });
 }

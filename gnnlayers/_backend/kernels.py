@@ -22,17 +22,19 @@ _HUGE_BYTES = 4 << 20
 
 # A tensor, and the index that picks its rows; None takes them in turn.
 Read = tuple[Tensor, Tensor | None]
-# The operands, the combine, the gate's combine, and the mask. The operands are lhs, rhs, weight and
-# a dot product's other factor; then, with a gate, its lhs, rhs, weight and extreme.
-Terms = tuple[list[Read | None], str, str, Read | None]
+# The operands, the combine, the gate's combine, the mask, and a message's shape. The operands are
+# lhs, rhs, weight and a map's factor; then, with a gate, its lhs, rhs, weight and extreme.
+Terms = tuple[list[Read | None], str, str, Read | None, Sequence[int]]
 # x and its index, y and its index, the weight [[types, [heads,]] k, n], and the bias.
 Product = tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor, Tensor | None]
+# A sparse matrix's offsets, rows, columns and values, with None for what a kernel leaves alone.
+Matrix = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 class Grouping(NamedTuple):
     """Positions sorted by group: group g owns `order[offsets[g]:offsets[g + 1]]`."""
 
-    order: Tensor
+    order: Any  # a tensor, or None if the positions came sorted
     offsets: Tensor
     work: Tensor  # the CUDA work list; empty elsewhere
 
@@ -81,23 +83,22 @@ def sort(keys: Tensor, bits: int, sorted_keys: Tensor, order: Tensor) -> None:
 
 
 def segment(sorted_keys: Tensor, offsets: Tensor, work: Tensor) -> None:
-    _call("segment", offsets, sorted_keys, (sorted_keys, offsets, work))
+    _call("segment", offsets, sorted_keys, (sorted_keys.shape[0], offsets, work))
 
 
 def reduce(
     terms: Terms,
     reducer: str,
-    grouping: Sequence[Tensor],
+    grouping: tuple[int, Tensor, Tensor],
     outs: list[Tensor],
     empty_bound: float = 0,
 ) -> None:
-    _call(
-        "reduce", outs[0], FLOATS[outs[0].dtype], terms, reducer, tuple(grouping), empty_bound, outs
-    )
+    """`grouping` is the number of positions, the offsets and the work list."""
+    _call("reduce", outs[0], FLOATS[outs[0].dtype], terms, reducer, grouping, empty_bound, outs)
 
 
-def map_edges(terms: Terms, dtype: torch.dtype, out: Tensor) -> None:
-    _call("map", out, FLOATS[dtype], terms, out)
+def map_edges(terms: Terms, dtype: torch.dtype, out: Tensor, summed: bool = False) -> None:
+    _call("map", out, FLOATS[dtype], terms, summed, out)
 
 
 def typed_matmul(products: list[Product], ptr: Tensor | None) -> None:
@@ -110,3 +111,16 @@ def weight_gradient(products: list[Product], ptr: Tensor | None) -> None:
     """Writes each product's weight and bias."""
     weight = products[0][4]
     _call("weight_gradient", weight, FLOATS[weight.dtype], modes.allows_tf32(), products, ptr)
+
+
+def product_pattern(a: Matrix, b: Matrix, c: Matrix, width: int) -> None:
+    """Without c's columns, writes its rows' lengths to `offsets[1:]`; with them, its entries."""
+    _call("product_pattern", c[0], a, b, c, width)
+
+
+def sparse_product(
+    matrices: Sequence[Any], width: int, unknown: int, grouping: Grouping, positions: int
+) -> None:
+    """Writes the values of `matrices[unknown]`; see csrc/common/sparse_product.h."""
+    out, cut = matrices[unknown][3], (positions, grouping.offsets, grouping.work)
+    _call("sparse_product", out, FLOATS[out.dtype], *matrices, width, unknown, cut, grouping.order)

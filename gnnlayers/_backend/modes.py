@@ -1,10 +1,13 @@
 """What torch is doing around a call. The only file that asks torch's private functions."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Built = TypeVar("Built")
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -53,6 +56,14 @@ def can_keep(tensor: Tensor) -> bool:
     return can_read(tensor) and not is_transformed()
 
 
+def outside_inference(build: Callable[[], Built]) -> Built:
+    """`build()`, such that what is kept while validating can serve training too."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return build()
+    with torch.inference_mode(False), torch.no_grad():
+        return build()
+
+
 def read(tensor: Tensor) -> list[int]:
     """The values of a short integer vector, in one transfer where that is possible."""
     return tensor.tolist() if has_storage(tensor) else [int(v) for v in tensor]
@@ -64,4 +75,4 @@ def allows_tf32() -> bool:
 
 def bare_apply(function: Any) -> Any:
     """An `autograd.Function`'s `apply`, without the preamble that serves torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply

@@ -72,7 +72,7 @@ class Op(Generic[Options]):
     def keep(
         self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: Options
     ) -> Tensors:
-        """The values, with None for those that `backward` does not read; then outputs that it does."""
+        """The values, with None for any that `backward` does not read; then outputs it reads."""
         return values
 
     def __init__(self, name: str, options_type: type[Options]) -> None:

@@ -9,7 +9,8 @@ from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import Grouping
 from gnnlayers.graph import _checks
 from gnnlayers.graph._cache import cached
-from gnnlayers.graph._group import group
+from gnnlayers.graph._group import group, group_sorted
+from gnnlayers.graph._groupings import Edges, Groupings
 from gnnlayers.graph.graph import Graph
 
 
@@ -23,18 +24,71 @@ def grouped_index(
 ) -> tuple[Tensor, Tensor, Grouping]:
     """A flat int32 copy of an index into `bound` rows, sorted too, and its grouping."""
     index = _checks.as_index(name, index, shape, device)
-    return cached(_group_index, [index], name, bound, device=device)
+    return cached(_group_index, [index], name, bound, device=device, owners=_owners([index]))
 
 
-def types_from_ptr(ptr: Tensor, num_relations: int, edges: int, device: torch.device) -> Tensor:
-    """The `edge_type` that `edge_type_ptr` stands for."""
-    name = "edge_type_ptr"
+def _owners(indices: list[Tensor | None]) -> list[Any] | None:
+    """`edge_index[0]` is a new tensor at each use, so its entry follows `edge_index`."""
+    if modes.is_traced():
+        return None
+    owners: list[Any] = []
+    for index in indices:
+        base = None if index is None else index._base
+        if index is None or base is None or base.shape != (2, index.numel()):
+            owners.append(index)
+        else:
+            owners += [base, None] if index.storage_offset() == 0 else [None, base]
+    return owners
+
+
+def _sample(left: Tensor | None, right: Tensor | None, *rows: int) -> Groupings:
+    indices: dict[str, Tensor] = {}
+    sizes = {}
+    for name, index, size in (("left_index", left, rows[0]), ("right_index", right, rows[1])):
+        if index is not None:
+            side = "target" if indices else "source"
+            indices[side], sizes[side] = _checks.checked_index(index, name, size), size
+    return Groupings(indices, sizes)
+
+
+def sampled_indices(indices: list[Tensor | None], rows: list[int]) -> Groupings:
+    """`left_index` and `right_index`, or the one that is given, as "source" and "target"."""
+    device = next(iter([index.device for index in indices if index is not None]))
+    return cached(_sample, indices, *rows, device=device, owners=_owners(indices)).for_call()
+
+
+def _segments(ptr: Tensor, name: str, rows: int, device: torch.device) -> Edges:
+    count, on_host = ptr.shape[0] - 1, ptr.is_cpu
+    ptr = _checks.checked_ptr(name, ptr, count, rows, device, of=name)
+    segment = _segment_of_rows(ptr, rows)
+    # A binary search is monotone whatever it searches, so even a bad `ptr` gives sorted keys.
+    keys = torch.where(segment >= count, -1, segment.clamp(min=0 if count else -1))
+    edges = Edges.of_index(keys, *group_sorted(keys, count))
+    return edges if on_host else Edges(edges.sizes, [segment >= 0, *edges.tensors[1:]])
+
+
+def segments(name: str, ptr: Any, rows: int, device: torch.device) -> Edges:
+    """Rows as edges whose side 1 is their segment. Rows that a GPU's `ptr` misses are dropped."""
+    ptr = _checks.as_index(name, ptr, (None,))
+    if ptr.shape[0] == 0:
+        raise ValueError(f"{name} must not be empty: it begins with 0")
+    return cached(_segments, [ptr], name, rows, device, device=device)
+
+
+def _segment_of_rows(ptr: Tensor, rows: int) -> Tensor:
+    positions = torch.arange(rows, dtype=ptr.dtype, device=ptr.device)
+    return torch.searchsorted(ptr.contiguous(), positions, right=True, out_int32=True) - 1
+
+
+def expand_ptr(
+    name: str, ptr: Tensor, count: int, edges: int, device: torch.device, *, of: str
+) -> Tensor:
+    """The sorted index that a graph's `ptr` of `count` segments stands for."""
     on_host = ptr.is_cpu
-    ptr = _checks.checked_ptr(name, ptr, num_relations, edges, device, of="num_relations")
+    ptr = _checks.checked_ptr(name, ptr, count, edges, device, of=of)
     if not on_host and modes.can_read(ptr):
         _checks.check_ptr_values(ptr, name, edges)  # building a graph may sync anyway
-    positions = torch.arange(edges, dtype=ptr.dtype, device=device)
-    return torch.searchsorted(ptr.contiguous(), positions, right=True) - 1
+    return _segment_of_rows(ptr, edges)
 
 
 def _from_types(edge_index: Tensor, edge_type: Tensor, size: Any, relations: int) -> Graph:
@@ -42,7 +96,8 @@ def _from_types(edge_index: Tensor, edge_type: Tensor, size: Any, relations: int
 
 
 def _from_ptr(edge_index: Tensor, ptr: Tensor, size: Any, relations: int) -> Graph:
-    edge_type = types_from_ptr(ptr, relations, edge_index.shape[1], edge_index.device)
+    edges, device = edge_index.shape[1], edge_index.device
+    edge_type = expand_ptr("edge_type_ptr", ptr, relations, edges, device, of="num_relations")
     return Graph(edge_index, size, edge_type, relations)
 
 
@@ -53,14 +108,51 @@ def _retyped(
     return build(torch.stack([source, target]), types, size, relations)
 
 
-def _check_fits(graph: Graph, size: tuple[int, int], device: torch.device) -> None:
+def _check_fits(
+    name: str, graph: Graph, size: tuple[int, int], device: torch.device, of: str
+) -> None:
     if graph.device != device:
-        raise ValueError(f"edge_index must be on {device} like x, got a Graph on {graph.device}")
+        raise ValueError(f"{name} must be on {device} like {of}, got a Graph on {graph.device}")
+    if graph.size == size:
+        return
     for nodes, rows, inferred in zip(graph.size, size, graph._inferred, strict=True):
         if rows < nodes or (rows > nodes and not inferred):
             raise _checks.OutOfRangeError(
-                f"x has rows for {size} nodes, but edge_index is a Graph of size {graph.size}"
+                f"{of} has rows for {size} nodes, but {name} is a Graph of size {graph.size}"
             )
+
+
+def stated_size(graph: Any) -> tuple[int | None, int | None]:
+    """The numbers of sources and targets that a `Graph` or an `EdgeIndex` was given."""
+    if isinstance(graph, Graph):
+        (sources, targets), inferred = graph.size, graph._inferred
+        return None if inferred[0] else sources, None if inferred[1] else targets
+    return graph.sparse_size() if hasattr(graph, "sparse_size") else (None, None)
+
+
+def _from_tensor(edge_index: Tensor, size: Any) -> Graph:
+    return Graph(edge_index, size)
+
+
+def plain_graph(
+    name: str, graph: Any, size: tuple[int | None, int | None], device: torch.device, *, of: str
+) -> tuple[Groupings, Tensor | None]:
+    """The groupings and the mask of a `Graph` or an `edge_index` among these many nodes.
+
+    A size of None is left to the graph. `of` names the argument that the sizes come from.
+    """
+    if not isinstance(graph, Graph):
+        if not isinstance(graph, Tensor):
+            raise TypeError(f"{name} must be a Graph or a tensor, got {type(graph).__name__}")
+        stated = stated_size(graph)
+        size = stated[0] if size[0] is None else size[0], stated[1] if size[1] is None else size[1]
+        edge_index = _checks.as_index(name, graph, (2, None), device)
+        return cached(_from_tensor, [edge_index], size, device=device)._groupings.for_call(), None
+    own = graph.size
+    wanted = own[0] if size[0] is None else size[0], own[1] if size[1] is None else size[1]
+    _check_fits(name, graph, wanted, device, of)
+    groupings = graph._groupings.for_call()
+    return groupings if wanted == own else groupings.resized(*wanted), graph._mask
 
 
 def relational_graph(
@@ -82,7 +174,7 @@ def relational_graph(
 
     if isinstance(edge_index, Graph):
         graph = edge_index
-        _check_fits(graph, size, device)
+        _check_fits("edge_index", graph, size, device, "x")
         if types is not None:
             indices = graph._groupings.indices
             tensors = [indices["source"], indices["target"], types]

@@ -19,7 +19,7 @@ _CAPACITY = 256
 class _Entry(NamedTuple):
     stamps: list[Hashable]
     value: Any
-    watchers: list[weakref.ref[Tensor]]
+    watchers: list[weakref.ref[Any]]
 
 
 _entries: dict[Hashable, _Entry] = {}  # least recently used first
@@ -46,6 +46,8 @@ def _stamp(tensor: Tensor) -> Hashable | None:
         return None
     # Writes through NumPy or `.data` leave the version alone, and inference tensors have none.
     version = None if tensor.is_inference() else tensor._version
+    if tensor.layout != torch.strided:
+        return version
     digest = kernels.checksum(tensor) if tensor.is_cpu else None
     if digest is None and (version is None or tensor.is_cpu):
         return None
@@ -57,28 +59,30 @@ def cached(
     tensors: Sequence[Tensor | None],
     *arguments: Any,
     device: torch.device,
+    owners: Sequence[Any] | None = None,
+    still_holds: Callable[[Value], bool] | None = None,
 ) -> Value:
-    """`build(*tensors, *arguments)`, whose result lives on `device` and refers to no argument."""
+    """`build(*tensors, *arguments)`, whose result lives on `device` and refers to no argument.
+
+    For tensors that are new views at each call, `owners` are the objects that last instead.
+    """
     if not modes.is_eager() or not _enabled or modes.is_capturing(device):
         return build(*tensors, *arguments)
-    present, stamps = [], []
-    for tensor in tensors:
-        if tensor is not None:
-            present.append(tensor)
-            stamps.append(_stamp(tensor))
+    stamps = [_stamp(tensor) for tensor in tensors if tensor is not None]
 
     # An entry serves the stream that built it, since another might read it unfinished.
     stream = modes.current_stream(device.index) if device.type == "cuda" else 0
-    key = build, *map(id, tensors), arguments, stream
+    owners = owners or tensors
+    key = build, *map(id, owners), arguments, stream
     entry = _entries.pop(key, None)
-    if entry is None or entry.stamps != stamps:
+    if entry is None or entry.stamps != stamps or (still_holds and not still_holds(entry.value)):
         del entry  # frees the stale groupings before new ones are made
-        with torch.inference_mode(False):
-            value = build(*tensors, *arguments)
+        value = modes.outside_inference(lambda: build(*tensors, *arguments))
         if None in stamps:
             return value
         evict = _entries.pop
-        entry = _Entry(stamps, value, [weakref.ref(t, lambda _: evict(key, None)) for t in present])
+        watchers = [weakref.ref(o, lambda _: evict(key, None)) for o in owners if o is not None]
+        entry = _Entry(stamps, value, watchers)
     _entries[key] = entry
     if len(_entries) > _CAPACITY:
         with _trimming:

@@ -1,5 +1,6 @@
 """Checks of index arguments. What the host cannot read is made harmless on the device instead."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +48,17 @@ def as_index(
     check_shape(name, value, shape)
     # PyG's EdgeIndex and Index wrap a plain tensor.
     return value if type(value) is Tensor or not hasattr(value, "as_tensor") else value.as_tensor()
+
+
+def as_count(name: str, value: Any) -> Any:
+    if not isinstance(value, int | torch.SymInt):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if value < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return value
 
 
 def value_ranges(indices: Sequence[Tensor]) -> list[tuple[int, int]]:

@@ -83,6 +83,11 @@ def group(index: Tensor, groups: int) -> tuple[Tensor, Grouping]:
     return sorted_index, Grouping(order, *_segment([sorted_index], [], _Groups(groups)))
 
 
+def group_sorted(index: Tensor, groups: int) -> tuple[Tensor, Grouping]:
+    """As `group`, of an index that is sorted already."""
+    return index, Grouping(None, *_segment([index], [], _Groups(groups)))
+
+
 class Pairs(NamedTuple):
     """The distinct (relation, node) pairs of some edges, sorted by relation and then by node.
 

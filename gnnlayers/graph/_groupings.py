@@ -4,7 +4,7 @@ A side is an index with one entry for each edge: "source", "target", "relation",
 and "target_pair", which number the distinct (relation, node) pairs at that end.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.kernels import Grouping
-from gnnlayers.graph._group import Pairs, find_pairs, group
+from gnnlayers.graph._group import Pairs, find_pairs, group, group_sorted
 
 Part = TypeVar("Part")
 
@@ -43,6 +43,11 @@ class Edges(NamedTuple):
         sizes = [index.shape[0], grouping.offsets.shape[0] - 1]
         return Edges(sizes, [None, index, *grouping, keys])
 
+    @staticmethod
+    def ungrouped(index: Tensor, rows: int, mask: Tensor | None = None) -> "Edges":
+        """Edges with one further side, which is sorted anew if something is reduced onto it."""
+        return Edges([index.shape[0], rows], [mask, index, None, None, None, None])
+
     @property
     def mask(self) -> Tensor | None:
         return self.tensors[0]
@@ -53,56 +58,85 @@ class Edges(NamedTuple):
     def index_of(self, side: int) -> Tensor | None:
         return self.tensors[self._start(side)] if side else None
 
-    def grouped_by(self, side: int) -> tuple[Grouping, list[Any]]:
-        """The side's grouping, and each side's index in that order."""
-        _, *parts = self.tensors[self._start(side) : self._start(side + 1)]
-        if parts[0] is not None:
-            return Grouping(*parts[:3]), [parts[0], *parts[3:]]
-        # An exported program may be differentiated with respect to more than it was traced for.
-        indices = [self.tensors[self._start(other)] for other in range(1, len(self.sizes))]
-        _, grouping = group(indices[side - 1], self.sizes[side])
-        return grouping, [grouping.order, *(i.index_select(0, grouping.order) for i in indices)]
+    def indices(self) -> list[Any]:
+        """Each side's index."""
+        return [None, *self.tensors[1 :: 3 + len(self.sizes)]]
+
+    def grouped_by(self, side: int) -> tuple[tuple[int, Tensor, Tensor], list[Any]]:
+        """The side's grouping as the reduce kernel takes it, and each side's index in its order."""
+        start = self._start(side)
+        order, offsets, work, *indices = self.tensors[start + 1 : start + 3 + len(self.sizes)]
+        if offsets is None:
+            # An exported program may be differentiated with respect to more than it was traced for.
+            order, offsets, work = group(self.tensors[start], self.sizes[side])[1]
+            indices = [index.index_select(0, order) for index in self.indices()[1:]]
+        return (self.sizes[0], offsets, work), [order, *indices]
 
 
 class Groupings:
-    """Owns the sides' indices and everything built from them. Masked graphs share one."""
+    """Owns the sides' indices and everything built from them. Masked graphs share one.
 
-    def __init__(self, indices: dict[str, Tensor], sizes: dict[str, int]) -> None:
+    `ordered` names the sides by which the edges are known to be sorted, the major one first.
+    """
+
+    def __init__(
+        self, indices: dict[str, Tensor], sizes: dict[str, int], ordered: tuple[str, ...] = ()
+    ) -> None:
         self.indices = indices
         self.sizes = sizes
+        self.ordered = ordered
         self.parts: dict[str, Any] = {}
-        self._layouts: dict[str, tuple[list[int], list[Any]]] = {}
+        self._layouts: dict[Any, tuple[list[int], list[Any]]] = {}
         self._lasting = True
 
     def for_call(self) -> "Groupings":
         """Itself; or under tracing or capture a copy, so that what is built dies with the call."""
-        if modes.can_keep(self.indices["source"]):
+        if not self._lasting or modes.can_keep(self.indices["source"]):
             return self
-        copy = Groupings(self.indices, self.sizes)
+        copy = Groupings(self.indices, self.sizes, self.ordered)
         copy.parts, copy._lasting = dict(self.parts), False
         return copy
 
-    def _part(self, name: str, build: Callable[[], Part]) -> Part:
+    def resized(self, sources: int, targets: int) -> "Groupings":
+        """The same edges among more nodes. Only the latest sizes are remembered."""
+        sizes = {**self.sizes, "source": sources, "target": targets}
+        if "resized" not in self.parts or self.parts["resized"].sizes != sizes:
+            self.parts["resized"] = Groupings(self.indices, sizes, self.ordered)
+        return self.parts["resized"].for_call()
+
+    def with_loops(self) -> "Groupings":
+        """These edges with their loops dropped, and then a loop at each node of both ends."""
+
+        def build() -> Groupings:
+            ends = {side: self.indices[side] for side in ("source", "target")}
+            sizes = {side: self.sizes[side] for side in ends}
+            count, loop = min(sizes["source"], sizes["target"]), ends["source"] == ends["target"]
+            nodes = torch.arange(count, dtype=torch.int32, device=loop.device)
+            return Groupings(
+                {side: torch.cat([end.masked_fill(loop, -1), nodes]) for side, end in ends.items()},
+                sizes,
+            )
+
+        return self.part("loops", build).for_call()
+
+    def part(self, name: str, build: Callable[[], Part]) -> Part:
+        """What `build` makes of these edges, kept for as long as they are."""
         if name not in self.parts:
-            if self._lasting and torch.is_inference_mode_enabled():
-                # What is built while validating has to serve training too.
-                with torch.inference_mode(False):
-                    self.parts[name] = build()
-            else:
-                self.parts[name] = build()
+            self.parts[name] = modes.outside_inference(build) if self._lasting else build()
         return self.parts[name]
 
     def _found_pairs(self, end: str) -> tuple[Pairs, Tensor, Grouping]:
-        return self.parts.get(f"{end}_pair") or self._part(
+        return self.parts.get(f"{end}_pair") or self.part(
             f"{end}_pair",
             lambda: find_pairs(
                 self.indices[end], self.sizes[end], self.indices["relation"], self.sizes["relation"]
             ),
         )
 
-    def _grouped(self, side: str) -> tuple[Tensor, Grouping]:
+    def grouped(self, side: str) -> tuple[Tensor, Grouping]:
         if side in self.indices:
-            return self._part(side, lambda: group(self.indices[side], self.sizes[side]))
+            build = group_sorted if side in self.ordered[:1] else group
+            return self.part(side, lambda: build(self.indices[side], self.sizes[side]))
         return self._found_pairs(side.removesuffix("_pair"))[1:]
 
     def _index(self, side: str) -> Tensor:
@@ -111,21 +145,23 @@ class Groupings:
         return self.pairs(side.removesuffix("_pair")).of_edge
 
     def _size(self, side: str) -> int:
-        return self.sizes[side] if side in self.indices else self._grouped(side)[1][1].shape[0] - 1
+        return self.sizes[side] if side in self.indices else self.grouped(side)[1][1].shape[0] - 1
 
     def _sorted_index(self, side: str, by: str) -> Tensor:
-        keys, grouping = self._grouped(by)
+        keys, grouping = self.grouped(by)
         if side == by:
             return keys
         index = self._index(side)
-        return self._part(f"{side} by {by}", lambda: index.index_select(0, grouping.order))
+        if grouping.order is None:
+            return index
+        return self.part(f"{side} by {by}", lambda: index.index_select(0, grouping.order))
 
     def pairs(self, end: str) -> Pairs:
         return self._found_pairs(end)[0]
 
     def pairs_by_node(self, end: str) -> tuple[Tensor, Grouping]:
         pairs = self.pairs(end)
-        return self._part(f"{end} of pair", lambda: group(pairs.node, self.sizes[end]))
+        return self.part(f"{end} of pair", lambda: group(pairs.node, self.sizes[end]))
 
     def pairs_as_edges(self, end: str) -> Edges:
         return Edges.of_index(self.pairs(end).node, *self.pairs_by_node(end))
@@ -134,11 +170,11 @@ class Groupings:
         """One over each pair's number of edges, whatever the mask, as `dtype`'s accumulator."""
         offsets, dtype = self._found_pairs(end)[2].offsets, kernels.accumulator(dtype)
         name = f"{end} shares " + ("64" if dtype == torch.float64 else "32")
-        return self._part(name, lambda: offsets.diff().clamp(min=1).to(dtype).reciprocal())
+        return self.part(name, lambda: offsets.diff().clamp(min=1).to(dtype).reciprocal())
 
     def edges(self, sides: dict[str, bool], mask: Tensor | None) -> Edges:
         """The named sides, numbered from 1; those marked True come with their grouping."""
-        name = " ".join([side + "!" * grouped for side, grouped in sides.items()])
+        name = tuple(sides.items())
         sizes, tensors = self._layouts.get(name) or self._layout(sides)
         self._layouts[name] = sizes, tensors
         return Edges(sizes, [mask, *tensors])
@@ -148,15 +184,18 @@ class Groupings:
         for side, grouped in sides.items():
             tensors.append(self._index(side))
             if grouped:
-                tensors.extend(self._grouped(side)[1])
+                tensors.extend(self.grouped(side)[1])
                 tensors.extend([self._sorted_index(other, side) for other in sides])
             else:
                 tensors.extend([None] * (3 + len(sides)))
         return [self.indices["source"].shape[0], *[self._size(s) for s in sides]], tensors
 
     def prepare(self, sides: Sequence[str]) -> None:
+        if "loops" in sides:
+            self.with_loops().prepare(["target", "source"])
+            sides = [side for side in sides if side != "loops"]
         for side in sides:
-            self._grouped(side)
+            self.grouped(side)
             for other in _READ_WITH[side]:
                 if other in sides or other in self.indices:
                     self._sorted_index(other, side)
@@ -165,12 +204,15 @@ class Groupings:
                 self.pair_shares(side.removesuffix("_pair"), torch.float32)
 
     def prepared(self) -> list[str]:
-        return [side for side in _READ_WITH if side in self.parts]
+        return [side for side in [*_READ_WITH, "loops"] if side in self.parts]
 
-    def tensors(self) -> Iterator[Tensor]:
-        pending: list[Any] = [*self.indices.values(), *self.parts.values()]
+    def tensors(self) -> set[Tensor]:
+        found, pending = set(), list[Any]([self])
         while pending:
             if isinstance(item := pending.pop(), Tensor):
-                yield item
-            else:
-                pending.extend(item)
+                found.add(item)
+            elif isinstance(item, Groupings):
+                pending += [*item.indices.values(), *item.parts.values()]
+            elif isinstance(item, tuple | list):
+                pending += item
+        return found

@@ -1,6 +1,5 @@
 """`Graph`: edges that are checked once and sorted once."""
 
-import operator
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ __all__ = ["Graph"]
 _PICKLE_FORMAT = 1
 _ARGUMENT_OF = {"source": "edge_index[0]", "target": "edge_index[1]", "relation": "edge_type"}
 _SIDES_OF = {
+    "loops": ("loops",),
     "target": ("target",),
     "source": ("source",),
     "relation": ("relation",),
@@ -23,14 +23,7 @@ _SIDES_OF = {
 
 
 def _count(name: str, value: Any) -> int | None:
-    if value is not None and not isinstance(value, int | torch.SymInt):
-        try:
-            value = operator.index(value)
-        except TypeError:
-            raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if value is not None and value < 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-    return value
+    return None if value is None else _checks.as_count(name, value)
 
 
 def _checked(tensors: list[Tensor], given: dict[str, Any], square: bool) -> Groupings:
@@ -143,14 +136,15 @@ class Graph:
     def prepare(self, *by: str) -> "Graph":
         """Builds groupings now instead of on first use, and returns the graph.
 
-        `by` names any of "target", "source", "relation" and "pair"; by default, all that the graph
-        has. Calls on a prepared graph never sort it or sync, under `torch.compile` or capture too.
+        `by` names any of "target", "source", "relation" and "pair", by default all that the graph
+        has; and "loops", a second copy of the edges for layers that add self-loops. Calls on a
+        prepared graph never sort it or sync, under `torch.compile` or capture too.
         """
-        known = list(_SIDES_OF)[: 2 if self.num_relations is None else None]
+        known = list(_SIDES_OF)[: 3 if self.num_relations is None else None]
         for name in by:
             if name not in known:
                 raise ValueError(f"by must be among {known} for this graph, got {name!r}")
-        sides = [side for name in by or known for side in _SIDES_OF[name]]
+        sides = [side for name in by or known[1:] for side in _SIDES_OF[name]]
         self._groupings.for_call().prepare(sides)
         return self
 
@@ -174,13 +168,19 @@ class Graph:
                 return self
             if non_blocking and moved["source"].is_cpu:
                 torch.accelerator.synchronize(self.device)  # the host is about to read them
-            groupings = Groupings(moved, self._groupings.sizes)
+            groupings = Groupings(moved, self._groupings.sizes, self._groupings.ordered)
             groupings.prepare(self._groupings.prepared())
             return self._with(groupings, None if self._mask is None else self._mask.to(device))
 
-    def _with(self, groupings: Groupings, mask: Tensor | None) -> "Graph":
+    @staticmethod
+    def _of(groupings: Groupings) -> "Graph":
         graph = object.__new__(Graph)
-        graph._inferred, graph._groupings, graph._mask = self._inferred, groupings, mask
+        graph._inferred, graph._groupings, graph._mask = (False, False), groupings, None
+        return graph
+
+    def _with(self, groupings: Groupings, mask: Tensor | None) -> "Graph":
+        graph = Graph._of(groupings)
+        graph._inferred, graph._mask = self._inferred, mask
         return graph
 
     def __getstate__(self) -> dict[str, Any]:

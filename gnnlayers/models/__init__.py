@@ -1,6 +1,7 @@
 """Whole models, as plain modules that take a `Graph`."""
 
+from gnnlayers.models.gcn import GCN
 from gnnlayers.models.rgcn import RGCN
 from gnnlayers.models.rgcn_distmult import RGCNDistMult
 
-__all__ = ["RGCN", "RGCNDistMult"]
+__all__ = ["GCN", "RGCN", "RGCNDistMult"]

@@ -1,6 +1,33 @@
 """Ops with the signatures of the libraries that they come from."""
 
+from gnnlayers.ops.csr import csrmask, csrmm, csrsum
 from gnnlayers.ops.matmul import gather_mm, grouped_matmul, segment_matmul
+from gnnlayers.ops.messages import gsddmm, gspmm
+from gnnlayers.ops.sampled import sampled_add, sampled_div, sampled_mul, sampled_sub
+from gnnlayers.ops.segment import scatter_add, segment_reduce
+from gnnlayers.ops.softmax import edge_softmax, softmax_csr
 from gnnlayers.ops.sort import index_sort
+from gnnlayers.ops.sparse import generalized_spmm, masked_matmul, sparse_matmul
 
-__all__ = ["gather_mm", "grouped_matmul", "index_sort", "segment_matmul"]
+__all__ = [
+    "csrmask",
+    "csrmm",
+    "csrsum",
+    "edge_softmax",
+    "gather_mm",
+    "generalized_spmm",
+    "grouped_matmul",
+    "gsddmm",
+    "gspmm",
+    "index_sort",
+    "masked_matmul",
+    "sampled_add",
+    "sampled_div",
+    "sampled_mul",
+    "sampled_sub",
+    "scatter_add",
+    "segment_matmul",
+    "segment_reduce",
+    "softmax_csr",
+    "sparse_matmul",
+]

@@ -1,6 +1,6 @@
 """Checks of floating-point arguments, and autocast."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def check_factor(name: str, value: Any, shape: Sequence[int | None], like: Tenso
     if like is None or value.dtype == like.dtype:
         return
     if _product_dtype(value) != _product_dtype(like):
-        raise ValueError(f"{name} must be {like.dtype} like the other factor, got {value.dtype}")
+        raise ValueError(f"{name} must be {like.dtype} like the other operand, got {value.dtype}")
 
 
 def as_factor(
@@ -54,3 +54,17 @@ def as_factor(
 ) -> Tensor:
     check_factor(name, value, shape, like)
     return autocast(value)
+
+
+def as_rows(name: str, value: Any, rows: int | None = None, like: Tensor | None = None) -> Tensor:
+    """Checks a floating-point tensor [rows, *], which is to meet `like` in one message."""
+    check_tensor(name, value)
+    if value.dim() == 0:
+        raise ValueError(f"{name} must have a first axis, got a scalar")
+    check_factor(name, value, (rows, *value.shape[1:]), like)
+    return value
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

@@ -38,10 +38,12 @@ def _evaluate(edges: Edges, message: Message, counts: Tensor) -> tuple[Tensor, T
     """Each edge's message with and without its weight."""
     value = _gather(edges, message.lhs, counts)
     if message.rhs is not None:
-        value = getattr(torch, message.combine)(value, _gather(edges, message.rhs, counts))
-    return value if message.weight is None else _gather(
-        edges, message.weight, counts
-    ) * value, value
+        rhs = _gather(edges, message.rhs, counts)
+        rectify = message.combine == "rectify"
+        value = (value + rhs).relu() if rectify else getattr(torch, message.combine)(value, rhs)
+    if message.weight is None:
+        return value, value
+    return _gather(edges, message.weight, counts) * value, value
 
 
 def _same(message: Tensor, extreme: Tensor) -> Tensor:
@@ -51,9 +53,13 @@ def _same(message: Tensor, extreme: Tensor) -> Tensor:
 def _terms(call: Call, counts: Tensor) -> tuple[Tensor, Tensor]:
     weighted, value = _evaluate(call.edges, call.message, counts)
     if call.gate is not None:
-        rival = _evaluate(call.edges, call.gate.message, counts)[0].to(call.gate.extreme.data.dtype)
-        counts = counts & _same(rival, _gather(call.edges, call.gate.extreme, counts))
-    return torch.where(counts, weighted, 0), value
+        rival, unweighted = _evaluate(call.edges, call.gate.message, counts)
+        if (extreme := call.gate.extreme) is not None:
+            stored = _gather(call.edges, extreme, counts)
+            counts = counts & _same(rival.to(extreme.data.dtype), stored)
+        if call.gate.message.combine == "rectify":
+            counts = counts & (unweighted != 0)
+    return torch.where(counts, weighted, 0).expand(-1, *call.shape), value
 
 
 def _extreme(terms: Tensor, index: Tensor, rows: int, reducer: str, options: Options) -> Tensor:
@@ -70,12 +76,16 @@ def _extreme(terms: Tensor, index: Tensor, rows: int, reducer: str, options: Opt
 
 
 def reduce(call: Call, options: Options) -> list[Tensor]:
+    """The statistics alone."""
     counts, dtype = _counting(call, options), call.message.lhs.data.dtype
     terms, value = _terms(call, counts)
     index, rows = call.edges.index_of(options.onto), call.edges.sizes[options.onto]
     if index is None:
         return [terms.to(dtype)]
     index = torch.where(counts.reshape(index.shape), index, -1)
+    if options.reducer == "mean":
+        degree = add_rows(_as_rows(torch.ones_like(index), terms), index, rows)
+        return [(add_rows(terms, index, rows) / degree.clamp(min=1)).to(dtype)]
     outs = []
     if options.reducer in ("sum", "moments"):
         outs.append(add_rows(terms, index, rows).to(dtype))

@@ -18,11 +18,12 @@ class Operand(NamedTuple):
 
 
 class Message(NamedTuple):
-    """`weight * combine(lhs, rhs)`, with `combine` one of copy, add, sub, mul and div.
+    """`weight * combine(lhs, rhs)`, with `combine` one of copy, add, sub, mul, div and rectify,
+    which is the ReLU of the sum.
 
-    `lhs` and `rhs` are [rows, outer, inner], alike in dtype and in their last two sizes; expand one
-    to broadcast it. `weight` is [rows, outer] in that dtype's accumulator. All three may leave
-    `outer` out, and so then does the result.
+    `lhs` and `rhs` are [rows, outer, inner] and alike in dtype. `weight` is [rows, outer] in that
+    dtype's accumulator. An axis of size 1 broadcasts. All three may leave `outer` out, and so then
+    does the result.
     """
 
     combine: str
@@ -32,10 +33,11 @@ class Message(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Lets an element through only where `message` equals `extreme`. A constant to autograd."""
+    """Lets an element through only where `message` equals `extreme`, if there is one, and was not
+    cut off by its ReLU. A constant to autograd."""
 
     message: Message
-    extreme: Operand
+    extreme: Operand | None = None
 
 
 class Options(NamedTuple):
@@ -43,6 +45,7 @@ class Options(NamedTuple):
     gate_combine: str
     sides: list[int]  # of the values
     sizes: list[int]  # of the sides
+    shape: list[int]  # of a message
     reducer: str
     onto: int
     finite_empty: bool
@@ -53,21 +56,26 @@ class Call(NamedTuple):
     """An edge op's operands. Flat, they are lhs, rhs, weight, other, and then the gate's."""
 
     edges: Edges
+    shape: list[int]
     message: Message
     other: Operand | None = None
     gate: Gate | None = None
 
     def flatten(
-        self, reducer: str, onto: int, finite_empty: bool = False, split_ties: bool = True
+        self, reducer: str, onto: int, finite_empty: bool = False, split_ties: bool = False
     ) -> tuple[Tensors, Tensors, Options]:
-        operands, gate_combine = [*self.message[1:], self.other], ""
-        if self.gate is not None:
-            operands += [*self.gate.message[1:], self.gate.extreme]
-            gate_combine = self.gate.message.combine
-        values = [None if operand is None else operand.data for operand in operands]
-        sides = [EDGE if operand is None else operand.side for operand in operands]
-        head = self.message.combine, gate_combine, sides, self.edges.sizes
-        return values, self.edges.tensors, Options(*head, reducer, onto, finite_empty, split_ties)
+        edges, shape, (combine, lhs, rhs, weight), other, gate = self
+        operands, gate_combine = [lhs, rhs, weight, other], ""
+        if gate is not None:
+            operands += [*gate.message[1:], gate.extreme]
+            gate_combine = gate.message.combine
+        values: list[Tensor | None] = []
+        sides = []
+        for operand in operands:
+            values.append(None if operand is None else operand.data)
+            sides.append(EDGE if operand is None else operand.side)
+        head = combine, gate_combine, sides, edges.sizes, shape
+        return values, edges.tensors, Options(*head, reducer, onto, finite_empty, split_ties)
 
 
 def unflatten(values: Tensors, indices: Tensors, options: Options) -> Call:
@@ -79,4 +87,4 @@ def unflatten(values: Tensors, indices: Tensors, options: Options) -> Call:
     if options.gate_combine:
         gate = Gate(Message(options.gate_combine, *operands[4:7]), operands[7])
     message = Message(options.combine, *operands[:3])
-    return Call(Edges(options.sizes, indices), message, operands[3], gate)
+    return Call(Edges(options.sizes, indices), options.shape, message, operands[3], gate)

@@ -8,7 +8,7 @@ from gnnlayers.graph import Graph
 from gnnlayers.graph._cache import cached
 from gnnlayers.graph._group import group
 from gnnlayers.ops._checks import autocast
-from gnnlayers.ops._edges import gather_rows, reduce_edges
+from gnnlayers.ops._edges import gather_rows, reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
 from gnnlayers.ops._typed import Rows, typed_matmul
 
@@ -88,7 +88,7 @@ class RelationalSum:
         extremes = self._reduce(rows, self._source_pair, self._target_pair)
         edges = self._groupings.pairs_as_edges(self._target)
         message = Message("copy", Operand(extremes, EDGE))
-        return reduce_edges(edges, message, 1)[0]
+        return reduce_edges(edges, message, 1)
 
     def _cut(self, tensor: Tensor, side: str) -> Tensor:
         size = self._groupings.sizes[side]
@@ -106,12 +106,12 @@ class RelationalSum:
             return self._groupings.pair_shares(self._target, like.dtype)
         edges = self._groupings.edges({self._target_pair: True}, self._mask)
         ones = like.new_ones(1, dtype=accumulator(like.dtype)).expand(edges.sizes[EDGE], 1)
-        (counts,) = reduce_edges(edges, Message("copy", Operand(ones, EDGE)), 1)
+        counts = reduce_edges(edges, Message("copy", Operand(ones, EDGE)), 1)
         return counts.flatten().clamp(min=1).reciprocal()
 
     def _reduce(self, x: Tensor, origin: str, onto: str) -> Tensor:
         """Reduces the rows of `x`, which lie on side `origin`, along the edges onto side `onto`."""
-        sides = {onto: True, origin: x.requires_grad and torch.is_grad_enabled()}
+        sides = {onto: True, origin: wants_gradient(x)}
         weight, weight_side = self._edge_weight, EDGE
         if weight is not None:
             weight = weight.to(accumulator(x.dtype))
@@ -124,4 +124,4 @@ class RelationalSum:
         weighting = None if weight is None else Operand(weight, weight_side)
         message = Message("copy", Operand(x, 2), None, weighting)
         edges = self._groupings.edges(sides, self._mask)
-        return reduce_edges(edges, message, 1, "sum" if self._linear else self._reducer)[0]
+        return reduce_edges(edges, message, 1, "sum" if self._linear else self._reducer)

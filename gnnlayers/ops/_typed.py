@@ -74,9 +74,9 @@ class _Products(Op[_ProductOptions]):
         x, weight, bias, ptr = values
         terms = kernels.empty(x, order.shape[0], outs[0].shape[1])
         kernels.typed_matmul([(x, gather, terms, None, weight, bias)], ptr)
-        kernels.reduce(
-            ([(terms, order), None, None, None], "copy", "", None), "sum", indices[5:], outs
-        )
+        rows, grouping = (terms, order), (terms.shape[0], indices[6], indices[7])
+        message: kernels.Terms = [rows, None, None, None], "copy", "", None, terms.shape[1:]
+        kernels.reduce(message, "sum", grouping, outs)
         return outs
 
     def reference(

@@ -1,6 +1,5 @@
 """The reduce and map kernels, over their functors."""
 
-import contextlib
 import operator
 
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from gnnlayers import Graph
 from gnnlayers._backend.kernels import accumulator
-from gnnlayers.ops._edges import dot_edges, reduce_edges
+from gnnlayers.ops._edges import dot_edges, edge_moments, reduce_edges
 from gnnlayers.ops._message import EDGE, Message, Operand
 
 from support import (
@@ -20,6 +19,7 @@ from support import (
     leaf,
     opcheck_calls,
     poison,
+    reduce_rows,
     reference_route,
 )
 
@@ -30,13 +30,12 @@ COMBINES = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "rectify": lambda a, b: (a + b).relu(),
 }
 
 
-@pytest.fixture(params=["kernel", "reference"])
-def route(request):
-    with reference_route() if request.param == "reference" else contextlib.nullcontext():
-        yield
+def grid(*reducers):
+    return [(c, r) for c in COMBINES for r in reducers if (c, r) != ("rectify", "moments")]
 
 
 class Case:
@@ -63,7 +62,9 @@ class Case:
         return Message(self.combine, Operand(a, SOURCE), rhs, weight)
 
     def reduce(self, reducer):
-        return lambda *v: torch.stack(reduce_edges(self.edges, self.message(*v), TARGET, reducer))
+        if reducer == "moments":
+            return lambda *v: torch.stack(edge_moments(self.edges, self.message(*v), TARGET))
+        return lambda *v: reduce_edges(self.edges, self.message(*v), TARGET, reducer)[None]
 
     def values(self, a, *rest):
         b = rest[0][self.graph.edge_type] if self.combine != "copy" else None
@@ -77,9 +78,10 @@ class Case:
                 (mine,) = (self.keep & (targets == target)).nonzero(as_tuple=True)
                 terms = weighted[mine]
                 stats = {"sum": terms.sum(0), "squares": (terms * values[mine]).sum(0)}
-                stats["min"] = terms.amin(0) if len(mine) else stats["sum"]
-                stats["max"] = terms.amax(0) if len(mine) else stats["sum"]
-                rows.append(torch.stack([s for n, s in stats.items() if reducer in (n, "moments")]))
+                for name in ("min", "max"):
+                    stats[name] = reduce_rows(terms, name, split_ties=reducer != "moments")
+                chosen = stats.values() if reducer == "moments" else [reduce_rows(terms, reducer)]
+                rows.append(torch.stack([*chosen]))
             return torch.stack(rows, 1)
 
         return by_loop
@@ -92,8 +94,7 @@ def typed_graph(device, masked=True, hub=600):
     return graph.masked(keep) if masked else graph
 
 
-@pytest.mark.parametrize("combine", COMBINES)
-@pytest.mark.parametrize("reducer", ["sum", "min", "max", "moments"])
+@pytest.mark.parametrize(("combine", "reducer"), grid("sum", "mean", "min", "max", "moments"))
 @pytest.mark.parametrize(("outer", "inner"), [(1, 33), (2, 16)])
 def test_reduce_matches_the_formula(device, dtype, combine, reducer, outer, inner):
     case = Case(typed_graph(device, masked=outer == 2), combine)
@@ -107,7 +108,7 @@ def test_map_and_dot_match_the_formula(device, dtype, combine, inner):
     case = Case(typed_graph(device, hub=20), combine)
     inputs, keep = case.inputs(2, inner, dtype), case.keep[:, None, None]
     assert_matches_formula(
-        lambda *v: reduce_edges(case.edges, case.message(*v), EDGE)[0],
+        lambda *v: reduce_edges(case.edges, case.message(*v), EDGE),
         lambda *v: v[-1][..., None] * case.values(*v) * keep,
         *inputs,
     )
@@ -123,7 +124,7 @@ def test_map_and_dot_match_the_formula(device, dtype, combine, inner):
 @given(
     degrees=st.lists(st.sampled_from([0, 1, 3, 255, 256, 257, 512, 700]), min_size=1, max_size=6),
     inner=st.sampled_from([0, 1, 3, 4, 100, 132, 300]),
-    reducer=st.sampled_from(["sum", "max", "moments"]),
+    reducer=st.sampled_from(["sum", "mean", "max", "moments"]),
 )
 def test_groups_of_any_length_and_width(device, degrees, inner, reducer):
     target = torch.arange(len(degrees)).repeat_interleave(torch.tensor(degrees))
@@ -136,8 +137,7 @@ def test_groups_of_any_length_and_width(device, degrees, inner, reducer):
     assert_matches_formula(case.reduce(reducer), case.formula(reducer), *inputs)
 
 
-@pytest.mark.parametrize("combine", COMBINES)
-@pytest.mark.parametrize("reducer", ["sum", "moments"])
+@pytest.mark.parametrize(("combine", "reducer"), grid("sum", "mean", "max", "moments"))
 def test_second_gradients_and_the_reference(device, combine, reducer):
     case = Case(typed_graph(device, hub=4), combine)
     inputs = case.inputs(2, 3, torch.float64)
@@ -169,7 +169,7 @@ def segment_reduce(values, groups, count, reducer, device, dtype=torch.float32, 
     edges = Graph(groups.expand(2, -1), count)._groupings.edges({"target": True}, None)
     poison(device)
     message = Message("copy", Operand(values.view(-1, 1, 1), EDGE))
-    out = reduce_edges(edges, message, 1, reducer, **options)[0].flatten()
+    out = reduce_edges(edges, message, 1, reducer, **options).flatten()
     return out.tolist(), lambda up: torch.autograd.grad(out, values, out.new_tensor(up))[0].tolist()
 
 
@@ -217,7 +217,7 @@ def test_direction_and_a_second_derivative(device):
     edges = Graph(edge_index, (3, 2))._groupings.edges({"target": True, "source": True}, None)
     x = torch.tensor([1.0, 2, 3], device=device, requires_grad=True)
     weight = Operand(torch.tensor([[1.0], [2], [1], [3]], device=device), EDGE)
-    (y,) = reduce_edges(edges, Message("copy", Operand(x.view(3, 1, 1), 2), None, weight), 1)
+    y = reduce_edges(edges, Message("copy", Operand(x.view(3, 1, 1), 2), None, weight), 1)
     (grad,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
     assert grad.tolist() == [10, 42, 66]
     assert torch.autograd.grad(grad.sum(), x)[0].tolist() == [6, 20, 24]
@@ -230,7 +230,7 @@ def test_element_offsets_are_64_bit(device):
     source = torch.cat([torch.arange(1000), torch.tensor([rows - 1])]).to(device)
     graph = Graph(torch.stack([source, source * 0]), (rows, 1))
     edges = graph._groupings.edges({"target": True, "source": False}, None)
-    (out,) = reduce_edges(edges, Message("copy", Operand(x, 2)), 1, "max")
+    out = reduce_edges(edges, Message("copy", Operand(x, 2)), 1, "max")
     assert out.unique().tolist() == [7]
 
 

@@ -1,0 +1,97 @@
+"""The layers beside PyG's."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+
+import gnnlayers.nn
+from benchmarks import inputs
+from benchmarks.harness import OURS, Case, Contest, training_step
+from gnnlayers import Graph
+
+
+def _layers(name: str, device: torch.device, *args: Any, **options: Any) -> tuple[Any, Any]:
+    ours, stock = (getattr(m, name)(*args, **options) for m in (gnnlayers.nn, torch_geometric.nn))
+    stock.load_state_dict(ours.state_dict())
+    return ours.to(device), stock.to(device)
+
+
+def _layer_contest(
+    layers: tuple[Any, Any], x: Tensor, our_args: tuple[Any, ...], pyg_args: tuple[Any, ...]
+) -> Contest:
+    ours, stock = layers
+    upstream = torch.randn(x.shape[0], ours.out_channels, device=x.device)
+    calls = {
+        OURS: (ours, our_args),
+        "PyG": (stock, pyg_args),
+        "PyG compiled": (torch.compile(stock), pyg_args),
+    }
+    return Contest(
+        {
+            name: training_step(partial(layer, x, *args), [x, *layer.parameters()], upstream)
+            for name, (layer, args) in calls.items()
+        }
+    )
+
+
+def _hetero_linear(name: str, width: int, device: torch.device) -> Contest:
+    types, ptr = inputs.row_types(name)
+    layers = _layers("HeteroLinear", device, width, width, len(ptr) - 1)
+    args = (types.to(device),)
+    return _layer_contest(layers, inputs.leaf(len(types), width, device=device), args, args)
+
+
+def _rgcn(name: str, width: int, device: torch.device, **options: int) -> Contest:
+    edges = inputs.graph(name, device)
+    graph = Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations).prepare()
+    layers = _layers("RGCNConv", device, width, width, edges.relations, **options)
+    x = inputs.leaf(edges.nodes, width, device=device)
+    contest = _layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type))
+    contest.facts["graph_mib"] = graph.nbytes / 2**20
+    return contest
+
+
+def _untyped(layer: str, name: str, width: int, device: torch.device) -> Contest:
+    edges = inputs.graph(name, device)
+    graph = Graph(edges.edge_index, edges.nodes).prepare(*["loops"] * (layer == "GCNConv"))
+    layers, x = _layers(layer, device, width, width), inputs.leaf(edges.nodes, width, device=device)
+    contest = _layer_contest(layers, x, (graph,), (edges.edge_index,))
+    contest.facts["graph_mib"] = graph.nbytes / 2**20
+    if layer == "SAGEConv":
+        offsets, sources = inputs.by_target(edges)
+        adjacency = torch.sparse_csr_tensor(offsets, sources, x.new_ones(len(sources)), graph.size)
+        contest.steps["PyG adj_t"] = _layer_contest(layers, x, (), (adjacency,)).steps["PyG"]
+    return contest
+
+
+def _minibatch(layer: str, width: int, device: torch.device) -> Contest:
+    """Every step brings a new `edge_index`, so ours checks and sorts it."""
+    edge_index, nodes = inputs.minibatch(device)
+    ours, stock = _layers(layer, device, width, width)
+    x, upstream = inputs.leaf(nodes, width, device=device), torch.randn(nodes, width, device=device)
+
+    def step(conv: Any) -> Any:
+        return training_step(lambda: conv(x, edge_index.clone()), [x, *conv.parameters()], upstream)
+
+    return Contest(
+        {OURS: step(ours), "PyG": step(stock), "PyG compiled": step(torch.compile(stock))}
+    )
+
+
+CASES = [
+    Case("HeteroLinear skewed 128", partial(_hetero_linear, "skewed", 128)),
+    Case("RGCNConv fb15k237 128", partial(_rgcn, "fb15k237", 128), on_cpu=True),
+    Case("RGCNConv wn18rr 128", partial(_rgcn, "wn18rr", 128), on_cpu=True),
+    Case("RGCNConv am 32", partial(_rgcn, "am", 32)),
+    Case("RGCNConv mag 128", partial(_rgcn, "mag", 128)),
+    Case("RGCNConv fb15k237 128, 30 bases", partial(_rgcn, "fb15k237", 128, num_bases=30)),
+    Case("RGCNConv fb15k237 128, 4 blocks", partial(_rgcn, "fb15k237", 128, num_blocks=4)),
+    Case("GCNConv arxiv 128", partial(_untyped, "GCNConv", "arxiv", 128), on_cpu=True),
+    Case("SAGEConv arxiv 128", partial(_untyped, "SAGEConv", "arxiv", 128), on_cpu=True),
+    Case("SAGEConv reddit 128", partial(_untyped, "SAGEConv", "reddit", 128)),
+    Case("SAGEConv products 128", partial(_untyped, "SAGEConv", "products", 128)),
+    Case("SAGEConv minibatch 128", partial(_minibatch, "SAGEConv", 128)),
+]

@@ -1,0 +1,72 @@
+"""The pattern of a torch sparse matrix, as edges from its columns to its rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import modes
+from gnnlayers.graph import _checks
+from gnnlayers.graph._arguments import expand_ptr
+from gnnlayers.graph._cache import cached
+from gnnlayers.graph._groupings import Groupings
+
+
+def as_matrix(name: str, value: Any) -> Tensor:
+    """A CSR matrix, or a COO one with its duplicates added up."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a sparse tensor, got {type(value).__name__}")
+    if value.layout not in (torch.sparse_csr, torch.sparse_coo):
+        raise ValueError(f"{name} must be a sparse CSR or COO tensor, got {value.layout}")
+    if value.dim() != 2 or value.dense_dim():
+        raise ValueError(f"{name} must have two sparse axes and no other, got {list(value.shape)}")
+    return value.coalesce() if value.is_sparse and not value.is_coalesced() else value
+
+
+def index_tensors(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """COO's rows or CSR's offsets, and the columns."""
+    if matrix.is_sparse:
+        return matrix._indices()[0], matrix._indices()[1]
+    return matrix.crow_indices(), matrix.col_indices()
+
+
+def _build(first: Tensor, columns: Tensor, name: str, coo: bool, *size: int) -> Groupings:
+    if coo:
+        # torch takes `is_coalesced=True` on trust, so the order is not relied on.
+        rows = _checks.checked_index(first, f"{name}'s rows", size[0])
+    else:
+        where = columns.shape[0], columns.device
+        rows = expand_ptr(f"{name}'s crow_indices", first, size[0], *where, of=f"{name}'s shape")
+        if not modes.can_read(rows):
+            rows = rows.clamp(0, size[0] - 1)
+    columns = _checks.checked_index(columns, f"{name}'s columns", size[1])
+    sizes = {"source": size[1], "target": size[0]}
+    return Groupings({"source": columns, "target": rows}, sizes, () if coo else ("target",))
+
+
+def _by_storage(matrix: Tensor, name: str) -> Groupings:
+    """Matrices that differ in their values alone share one pattern."""
+    first, columns = index_tensors(matrix)
+
+    def still_holds(pattern: Groupings) -> bool:
+        # A sparse tensor's indices do not share the version of the tensors that it was made from.
+        own = pattern.indices["target"] if matrix.is_sparse else pattern.grouped("target")[1][1]
+        return not ((own != first).any() | (pattern.indices["source"] != columns).any())
+
+    return cached(
+        _build,
+        [first, columns],
+        name,
+        matrix.is_sparse,
+        *matrix.shape,
+        device=matrix.device,
+        owners=[first.untyped_storage(), columns.untyped_storage()],
+        still_holds=None if matrix.is_cpu else still_holds,  # the CPU has its checksums
+    )
+
+
+def pattern_of(name: str, matrix: Tensor) -> Groupings:
+    """The entries of what `as_matrix` gave, in their order."""
+    if matrix.is_cpu:
+        return _by_storage(matrix, name).for_call()
+    return cached(_by_storage, [matrix], name, device=matrix.device).for_call()

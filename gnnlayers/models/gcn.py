@@ -1,0 +1,47 @@
+"""The graph convolutional network."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from gnnlayers import Graph
+from gnnlayers.nn import GCNConv
+
+__all__ = ["GCN"]
+
+
+class GCN(nn.Module):
+    """A stack of `GCNConv` layers with ReLU between them (Kipf and Welling, ICLR 2017).
+
+    Args:
+        in_channels: Width of the node features.
+        hidden_channels: Width between the layers.
+        out_channels: Width of the output.
+        num_layers: Number of layers.
+        dropout: Probability of zeroing a value of any layer's input in training.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        num_layers: int = 2,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if num_layers < 1:
+            raise ValueError(f"num_layers must be at least 1, got {num_layers}")
+        widths = [in_channels, *[hidden_channels] * (num_layers - 1), out_channels]
+        self.convs = nn.ModuleList(GCNConv(*pair) for pair in pairwise(widths))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, graph: Graph) -> Tensor:
+        """Maps features `[N, in_channels]` to `[N, out_channels]`."""
+        if x is None:
+            raise ValueError("x is missing: GCN needs a data set with node features")
+        first, *rest = self.convs
+        out = first(self.dropout(x), graph)
+        for conv in rest:
+            out = conv(self.dropout(out.relu()), graph)
+        return out

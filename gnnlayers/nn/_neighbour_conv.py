@@ -1,0 +1,112 @@
+"""The arguments that layers over an untyped graph share: `x`, `edge_index`, `size` and weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend.fallback import fall_back
+from gnnlayers.graph import Graph
+from gnnlayers.graph._arguments import plain_graph, stated_size
+from gnnlayers.graph._checks import as_count, check_shape, check_tensor
+from gnnlayers.nn._pyg import DropInConv
+from gnnlayers.ops._checks import as_rows
+from gnnlayers.ops._neighbours import Neighbours
+
+Pair = tuple[Tensor, Tensor | None]
+Size = tuple[int | None, int | None] | None
+
+
+class NeighbourConv(DropInConv):
+    """Goes before such a PyG layer in a layer's bases."""
+
+    flow: str
+    node_dim: int
+    explain: bool | None
+
+    def _falls_back(self, x: Any, edge_index: Any, **extras: Any) -> bool:
+        """Whether this call goes to PyG's `forward`, which does not know the `extras`."""
+        reason = self._why_unfused(edge_index)
+        if self.explain:
+            reason = "an explainer is at work"
+        if isinstance(x, Tensor) and not x.is_floating_point():
+            reason = f"x is {x.dtype}, not floating-point"
+        if reason is None:
+            return False
+        for name, extra in extras.items():
+            if extra is not None:
+                raise ValueError(f"{name} needs the compiled path, but {reason}")
+        fall_back(type(self).__name__, reason)
+        return True
+
+    def _nodes_first(self, name: str, x: Any) -> Tensor:
+        check_tensor(name, x)
+        if x.dim() < 2 or not -x.dim() <= self.node_dim < x.dim():
+            raise ValueError(f"{name} must have shape [*, rows, channels], got {list(x.shape)}")
+        return x if x.dim() == 2 and self.node_dim % 2 == 0 else x.movedim(self.node_dim, 0)
+
+    def _nodes_back(self, x: Tensor) -> Tensor:
+        if x.dim() == 2 and self.node_dim % 2 == 0:
+            return x
+        return x.movedim(0, self.node_dim).contiguous()
+
+    def _neighbours(self, pair: Pair, edge_index: Any, size: Size) -> tuple[Neighbours, Tensor]:
+        """The graph, and its senders' features with the nodes first."""
+        if size is not None and not (isinstance(size, tuple | list) and len(size) == 2):
+            raise ValueError(f"size must be (sources, targets), got {size}")
+        sender = int(self.flow == "target_to_source")
+        x = as_rows("x", self._nodes_first("x", pair[sender]))
+        rows: list[Any] = list(stated_size(edge_index))
+        for end, nodes in enumerate(pair):
+            name = "edge_index"
+            if rows[end] is None and size is not None and size[end] is not None:
+                name, rows[end] = "size", as_count("size", size[end])
+            if nodes is not None:
+                count = (x if nodes is pair[sender] else self._nodes_first("x", nodes)).shape[0]
+                if rows[end] is not None and rows[end] != count:
+                    raise ValueError(
+                        f"x has {count} nodes at end {end}, but {name} has {rows[end]}"
+                    )
+                rows[end] = count
+        wanted = (
+            rows[0] if rows[0] is not None else rows[1],
+            rows[1] if rows[1] is not None else rows[0],
+        )
+        graph = plain_graph("edge_index", edge_index, wanted, x.device, of="x")
+        return Neighbours(*graph, reverse=bool(sender)), x
+
+
+def as_pair(x: Any) -> Pair:
+    if isinstance(x, Tensor):
+        return x, x
+    if not isinstance(x, tuple | list) or len(x) != 2:
+        raise TypeError(f"x must be a tensor or a pair of them, got {type(x).__name__}")
+    return x[0], x[1]
+
+
+def checked_weight(edge_weight: Any, edges: int, device: torch.device) -> Tensor | None:
+    """[E] or, as PyG allows, [E, 1]. Integers count as weights too."""
+    if edge_weight is None:
+        return None
+    check_tensor("edge_weight", edge_weight, device)
+    if edge_weight.dim() == 2 and edge_weight.shape[1] == 1:
+        edge_weight = edge_weight[:, 0]
+    check_shape("edge_weight", edge_weight, (edges,))
+    if edge_weight.is_complex():
+        raise ValueError(f"edge_weight must be real, got {edge_weight.dtype}")
+    return edge_weight
+
+
+def for_pyg(
+    edge_index: Any, size: Size = None, values: Any = None, axis: int = 0
+) -> tuple[Any, ...]:
+    """`edge_index`, `size` and per-edge `values` without a `Graph` and its masked edges."""
+    if not isinstance(edge_index, Graph):
+        return edge_index, size, values
+    keep, given = edge_index.mask, size or (None, None)
+    ends = [own if own is not None else given[i] for i, own in enumerate(stated_size(edge_index))]
+    if keep is None:
+        return edge_index.edge_index, ends, values
+    (kept,) = keep.nonzero(as_tuple=True)
+    values = None if values is None else values.index_select(axis, kept)
+    return edge_index.edge_index[:, kept], ends, values

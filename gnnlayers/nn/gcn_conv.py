@@ -1,0 +1,79 @@
+"""`GCNConv`."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+from gnnlayers._backend.kernels import accumulator
+from gnnlayers._backend.modes import outside_inference
+from gnnlayers.graph import Graph
+from gnnlayers.nn._neighbour_conv import NeighbourConv, checked_weight, for_pyg
+
+__all__ = ["GCNConv"]
+
+
+class GCNConv(NeighbourConv, torch_geometric.nn.GCNConv):
+    """The graph convolution of Kipf and Welling, with PyG's constructor:
+
+        out[i] = bias + AGGR over edges e = (j, i) of w[e] / sqrt(d[j] * d[i]) * lin(x[j])
+
+    where `d` is the weighted in-degree, after each node has been given exactly one loop.
+
+    >>> GCNConv(8, 4)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
+    """
+
+    _cached_edge_index: Any
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor | Graph, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        """
+        Args:
+            x: [*, N, in_channels].
+            edge_index: Integers [2, E], or a `Graph`.
+            edge_weight: [E], differentiable.
+        """
+        if isinstance(x, tuple | list) or self._falls_back(x, edge_index):
+            edge_index, _, edge_weight = for_pyg(edge_index, None, edge_weight)
+            return super().forward(x, edge_index, edge_weight)
+
+        projected, normalize = self.lin(x), self.normalize
+        if normalize and (self.cached or self._cached_edge_index is not None):
+            edge_index, edge_weight = self._cached(projected, edge_index, edge_weight, x.dtype)
+            normalize = False
+        neighbours, rows = self._neighbours((projected, projected), edge_index, None)
+        weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
+        if not normalize:
+            out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight))
+            out = out if weight is None else out.to(x.dtype)
+            return out if self.bias is None else out + self.bias
+
+        wide = accumulator(rows.dtype)
+        weight = None if weight is None else weight.to(wide)
+        if self.add_self_loops:
+            # As in PyG, `improved` has no effect without edge weights.
+            neighbours, weight = neighbours.with_loops(weight, 2.0 if self.improved else 1.0)
+        scale = neighbours.inverse_root_degree(weight, wide)
+        # The target's factor is not negative, so it can follow any of the reducers.
+        out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight, scale))
+        scale = scale.to(x.dtype).view(-1, *[1] * (out.dim() - 1 - self.node_dim % out.dim()))
+        return out * scale if self.bias is None else torch.addcmul(self.bias, out, scale)
+
+    def _cached(self, x: Tensor, edge_index: Any, edge_weight: Any, dtype: torch.dtype) -> Any:
+        """The normalised edges of the first call, in PyG's form, which its code may read too."""
+        if self._cached_edge_index is None:
+            neighbours, _ = self._neighbours((x, x), edge_index, None)
+            weight = checked_weight(edge_weight, neighbours.num_edges, x.device)
+            edge_index, _, weight = for_pyg(edge_index, None, weight)
+            options = self.improved, self.add_self_loops, self.flow, accumulator(dtype)
+
+            def normalise() -> Any:
+                edges, norm = gcn_norm(edge_index.clone(), weight, neighbours.num_targets, *options)
+                return edges, norm.to(dtype)
+
+            self._cached_edge_index = outside_inference(normalise)
+        return self._cached_edge_index

@@ -1,0 +1,95 @@
+"""`GINConv` and `GINEConv`."""
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+
+from gnnlayers.graph import Graph
+from gnnlayers.graph._checks import check_shape, check_tensor
+from gnnlayers.nn._neighbour_conv import (
+    NeighbourConv,
+    Pair,
+    Size,
+    as_pair,
+    checked_weight,
+    for_pyg,
+)
+
+__all__ = ["GINConv", "GINEConv"]
+
+
+def _add_own(out: Tensor, target: Tensor | None, eps: Tensor) -> Tensor:
+    return out if target is None else torch.addcmul(out, target, 1 + eps)
+
+
+class GINConv(NeighbourConv, torch_geometric.nn.GINConv):
+    """The graph isomorphism network's layer, with PyG's constructor:
+
+        out[i] = nn((1 + eps) * x[i] + AGGR over edges (j, i) of x[j])
+
+    >>> GINConv(torch.nn.Linear(8, 4))(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
+    """
+
+    def forward(
+        self,
+        x: Tensor | Pair,
+        edge_index: Tensor | Graph,
+        size: Size = None,
+        *,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        """The arguments are those of `SAGEConv`."""
+        pair = as_pair(x)
+        if self._falls_back(pair[0], edge_index, edge_weight=edge_weight):
+            return super().forward(x, *for_pyg(edge_index, size)[:2])
+        neighbours, rows = self._neighbours(pair, edge_index, size)
+        weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
+        out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight))
+        return self.nn(_add_own(out, pair[1], self.eps))
+
+
+class GINEConv(NeighbourConv, torch_geometric.nn.GINEConv):
+    """`GINConv` with edge features, with PyG's constructor. No message is ever stored:
+
+        out[i] = nn((1 + eps) * x[i] + AGGR over edges e = (j, i) of relu(x[j] + lin(edge_attr[e])))
+
+    >>> conv = GINEConv(torch.nn.Linear(8, 4), edge_dim=5)
+    >>> conv(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]]), torch.randn(2, 5)).shape
+    torch.Size([3, 4])
+    """
+
+    def forward(
+        self,
+        x: Tensor | Pair,
+        edge_index: Tensor | Graph,
+        edge_attr: Tensor | None = None,
+        size: Size = None,
+        *,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        """`edge_attr` is [*, E, edge_dim], or as wide as `x`. The others are as in `SAGEConv`."""
+        pair = as_pair(x)
+        if self._falls_back(pair[0], edge_index, edge_weight=edge_weight):
+            edge_index, size, edge_attr = for_pyg(edge_index, size, edge_attr, self.node_dim)
+            return super().forward(x, edge_index, edge_attr, size)
+        neighbours, rows = self._neighbours(pair, edge_index, size)
+        weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
+
+        check_tensor("edge_attr", edge_attr, rows.device)
+        features = self._nodes_first(
+            "edge_attr", edge_attr if self.lin is None else self.lin(edge_attr)
+        )
+        if self.lin is None and features.shape[-1] != rows.shape[-1]:
+            raise ValueError(
+                f"edge_attr must have {rows.shape[-1]} channels like x, got {features.shape[-1]}; "
+                "or set edge_dim"
+            )
+        if features.shape[0] == 1:
+            features = features.expand(neighbours.num_edges, *features.shape[1:])
+        check_shape("edge_attr", features, (neighbours.num_edges, *features.shape[1:]))
+        dtype = torch.promote_types(rows.dtype, features.dtype)
+        out = neighbours.reduce_rectified(
+            rows.to(dtype), features.to(dtype), self._reducer(), weight
+        )
+        return self.nn(_add_own(self._nodes_back(out), pair[1], self.eps))

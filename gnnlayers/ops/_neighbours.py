@@ -1,0 +1,110 @@
+"""What the classic layers ask of a graph: a reduction over each node's neighbours, and degrees."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend.kernels import accumulator
+from gnnlayers.graph._groupings import Edges, Groupings
+from gnnlayers.ops._broadcast import broadcast
+from gnnlayers.ops._edges import reduce_edges, wants_gradient
+from gnnlayers.ops._message import EDGE, Message, Operand
+
+_TARGET, _SOURCE = 1, 2
+
+
+class Neighbours:
+    """A graph in the direction of its messages. With `reverse`, they run from row 1 to row 0.
+
+    Arguments are already checked. Tensors have their nodes or edges on the first axis.
+    """
+
+    def __init__(self, groupings: Groupings, mask: Tensor | None, reverse: bool) -> None:
+        self._groupings, self._mask, self._reverse = groupings, mask, reverse
+        self._source, self._target = ("target", "source") if reverse else ("source", "target")
+        self.num_edges = groupings.indices["source"].shape[0]
+        self.num_targets = groupings.sizes[self._target]
+
+    def _edges(self, *on_sources: Tensor) -> Edges:
+        grouped = any(wants_gradient(tensor) for tensor in on_sources)
+        return self._groupings.edges({self._target: True, self._source: grouped}, self._mask)
+
+    def reduce(
+        self,
+        x: Tensor,
+        reducer: str,
+        edge_weight: Tensor | None = None,
+        source_weight: Tensor | None = None,
+    ) -> Tensor:
+        """Of `edge_weight[e] * source_weight[j] * x[j]`."""
+        edges, weight, side = self._edges(x), edge_weight, EDGE
+        if source_weight is not None and edge_weight is not None:
+            factors = Operand(edge_weight[:, None], EDGE), Operand(source_weight[:, None], _SOURCE)
+            weight = reduce_edges(self._edges(source_weight), Message("mul", *factors), EDGE)[:, 0]
+        elif source_weight is not None:
+            weight, side = source_weight, _SOURCE
+        # Leading batch axes arrive here as strided ones, which the kernel reads in place.
+        rows = x if x.dim() == 2 else x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
+        message = Message("copy", Operand(rows, _SOURCE), None, _weighting(weight, side, rows))
+        out = reduce_edges(edges, message, _TARGET, reducer)
+        return out if x.dim() == 2 else out.view(out.shape[0], *x.shape[1:])
+
+    def reduce_rectified(
+        self, x: Tensor, edge_attr: Tensor, reducer: str, edge_weight: Tensor | None
+    ) -> Tensor:
+        """Of `edge_weight[e] * relu(x[j] + edge_attr[e])`."""
+        edges = self._edges(x)
+
+        def run(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
+            weight = _weighting(edge_weight, EDGE, lhs)
+            message = Message("rectify", Operand(lhs, _SOURCE), Operand(rhs, EDGE), weight)
+            return reduce_edges(edges, message, _TARGET, reducer, shape=shape)
+
+        return broadcast(("x", "edge_attr"), x, edge_attr, run)
+
+    def with_loops(self, weight: Tensor | None, fill: float) -> tuple["Neighbours", Tensor | None]:
+        """With exactly one loop at each node, and the weights of those edges.
+
+        A node's last loop keeps its weight, and a new one gets `fill`.
+        """
+        mask, nodes = self._mask, self.num_targets
+        if weight is not None:
+            indices = self._groupings.indices
+            loop = (indices["source"] == indices["target"]) & (indices["target"] >= 0)
+            loop, node = (
+                loop if mask is None else loop & mask,
+                indices["target"].clamp(min=0).long(),
+            )
+            number = torch.where(loop, torch.arange(self.num_edges, device=node.device), -1)
+            last = node.new_full((nodes,), -1).scatter_reduce(0, node, number, "amax")
+            kept = torch.where(loop & (number == last[node]), weight, 0)
+            own = weight.new_zeros(nodes).index_add(0, node, kept)
+            weight = torch.cat([weight, torch.where(last < 0, fill, own)])
+        if mask is not None:
+            mask = torch.cat([mask, mask.new_ones(nodes)])
+        return Neighbours(self._groupings.with_loops(), mask, self._reverse), weight
+
+    def inverse_root_degree(self, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """One over the root of each node's weighted in-degree, and 0 where that is 0."""
+        groupings = self._groupings
+        if weight is None and self._mask is None:
+            offsets = groupings.grouped(self._target)[1].offsets
+            name = f"{self._target} roots " + ("64" if dtype == torch.float64 else "32")
+            return groupings.part(name, lambda: _inverse_root(offsets.diff().to(dtype)))
+        if weight is None:
+            weight = groupings.indices["source"].new_ones(1, dtype=dtype).expand(self.num_edges)
+        message = Message("copy", Operand(weight[:, None], EDGE))
+        return _inverse_root(reduce_edges(self._edges(), message, _TARGET)[:, 0])
+
+
+def _weighting(weight: Tensor | None, side: int, like: Tensor) -> Operand | None:
+    if weight is None:
+        return None
+    weight = weight.to(accumulator(like.dtype))
+    return Operand(weight if like.dim() == 2 else weight[:, None], side)
+
+
+def _inverse_root(degree: Tensor) -> Tensor:
+    isolated = degree == 0
+    return degree.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
