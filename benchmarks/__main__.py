@@ -42,6 +42,8 @@ def main() -> None:
     args = parser.parse_args()
 
     device = torch.device(args.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
     cases = [case for case in CASES if case.on_cpu or device.type != "cpu"]
     if args.cases is not None:
         cases = [case for case in CASES if re.search(args.cases, case.name)]

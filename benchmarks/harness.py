@@ -57,18 +57,14 @@ def training_step(
     return step
 
 
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def _times(step: Step, device: torch.device, seconds: float) -> dict[str, float]:
     samples: list[float] = []
+    wait = torch.accelerator.synchronize if device.type == "cuda" else torch.cpu.synchronize
     while len(samples) < 3 or (sum(samples) < 1000 * seconds and len(samples) < 1000):
-        _wait(device)
+        wait()
         start = time.perf_counter()
         step()
-        _wait(device)
+        wait()
         samples.append(1000 * (time.perf_counter() - start))
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
     return {"ms": median, "ms_lower_quartile": low, "ms_upper_quartile": high, "runs": len(samples)}

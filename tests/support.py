@@ -122,6 +122,15 @@ def reference_route():
     gnnlayers.clear_cache()
 
 
+@contextlib.contextmanager
+def no_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def opcheck_calls(function):
     """Runs `opcheck` on each distinct call of our registered ops that `function` makes."""
     calls = {}

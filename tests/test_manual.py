@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/graph.md", "docs/layers.md", "docs/ops.md"]
+PAGES = ["README.md", "docs/graph.md", "docs/layers.md", "docs/migrating.md", "docs/ops.md"]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "gnnlayers").rglob("*.py"))

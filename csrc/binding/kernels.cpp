@@ -32,44 +32,51 @@ Grouping grouping_of(const py::tuple& grouping) {
   return result;
 }
 
-// `read` is None or (tensor, index). A weight or a mask has no inner axis, and an axis of size 1
-// broadcasts.
-Operand operand_of(Call& call, py::handle read, bool has_inner = true) {
+// `read` is None or (tensor, index), with elements of so many bytes. A weight or a mask has no
+// inner axis, and an axis of size 1 broadcasts.
+Operand operand_of(Call& call, py::handle read, int bytes, bool has_inner = true) {
   if (read.is_none()) return {};
   const auto pair = read.cast<py::tuple>();
   py::handle tensor = pair[0];
   const Axes size = sizes(tensor);
-  const bool has_outer = size.count() > 1 + has_inner && size[1] > 1;
+  const bool has_outer = size.count() > 1 + has_inner && size[1] > 1, has_rows = size[0] > 1;
   has_inner = has_inner && size[-1] > 1;
   Axes stride = strides(tensor);
-  if (has_inner && stride[-1] > 1) stride = strides(tensor = call.contiguous(tensor));
+  if ((has_inner && stride[-1] > 1) || (has_rows && stride[0] > kMostColumns)) {
+    stride = strides(tensor = call.contiguous(tensor));
+  }
   // A tensor without elements has no address, but null means absent.
   const void* data = address(tensor);
   return {data ? data : reinterpret_cast<void*>(16),
           address<int32_t>(pair[1]),
           checked_count(size[0]),
-          stride[0],
+          static_cast<uint32_t>(has_rows ? stride[0] * bytes : 0),
           has_outer ? stride[1] : 0,
           has_inner ? stride[-1] : 0};
 }
 
+constexpr int kBytes[] = {2, 2, 4, 8};  // of each DType
+
 EdgeTerms terms_of(Call& call, int dtype, const py::tuple& terms) {
+  const Axes shape{py::tuple(terms[4])};
+  const int outer = shape.count() == 2 ? checked_count(shape[0]) : 1;
+  const int inner = checked_count(shape[-1]), bytes = kBytes[dtype];
+  if (int64_t{outer} * inner > kMostColumns) {
+    throw py::value_error("gnnlayers takes at most 2^28 elements in a row, got " +
+                          std::to_string(int64_t{outer} * inner));
+  }
   const auto reads = terms[0].cast<py::list>();
   const auto message = [&](int first, py::handle combine) {
     return Message{named<CombineKind>(combine.cast<Name>(), kCombines),
-                   operand_of(call, reads[first]), operand_of(call, reads[first + 1]),
-                   operand_of(call, reads[first + 2], false)};
+                   operand_of(call, reads[first], bytes), operand_of(call, reads[first + 1], bytes),
+                   operand_of(call, reads[first + 2], greater(bytes, 4), false)};
   };
-  const Axes shape{py::tuple(terms[4])};
-  const int outer = shape.count() == 2 ? checked_count(shape[0]) : 1;
-  const int inner = checked_count(shape[-1]);
-  checked_count(int64_t{outer} * inner);
   return {static_cast<DType>(dtype),
           outer,
           inner,
           message(0, terms[1]),
-          reads.size() > 4 ? Gate{message(4, terms[2]), operand_of(call, reads[7])} : Gate{},
-          operand_of(call, terms[3], false)};
+          reads.size() > 4 ? Gate{message(4, terms[2]), operand_of(call, reads[7], bytes)} : Gate{},
+          operand_of(call, terms[3], 1, false)};
 }
 
 IndexedRows rows_of(Call& call, py::handle tensor, py::handle index) {
@@ -137,6 +144,7 @@ void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::
   ReduceArgs args{terms_of(call, dtype, terms),
                   mean ? ReducerKind::kSum : named<ReducerKind>(reducer, kReducers),
                   grouping_of(grouping),
+                  address<int32_t>(grouping[3]),
                   empty_bound,
                   {},
                   mean ? address(outs[1]) : nullptr};
@@ -146,8 +154,9 @@ void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::
 
 void call_map(py::tuple where, int dtype, py::tuple terms, bool summed, py::handle out) {
   Call call(where);
-  const MapArgs args{terms_of(call, dtype, terms), operand_of(call, terms[0].cast<py::list>()[3]),
-                     summed, checked_count(sizes(out)[0]), address(out)};
+  const MapArgs args{terms_of(call, dtype, terms),
+                     operand_of(call, terms[0].cast<py::list>()[3], kBytes[dtype]), summed,
+                     checked_count(sizes(out)[0]), address(out)};
   call.run(map, args);
 }
 

@@ -10,20 +10,23 @@ namespace gnnlayers {
 // A tensor [rows, outer, inner] of which the edge at each position reads one row. A stride of 0
 // broadcasts, and the inner stride is 0 or 1. An edge whose row does not exist counts for nothing.
 struct Operand {
-  const void* data;      // null if absent; never for a tensor, even one without rows
-  const int32_t* index;  // row for each position; null if the row is the position
-  int rows;
-  int64_t row_stride, outer_stride, inner_stride;
+  const void* data = nullptr;      // null if absent; never for a tensor, even one without rows
+  const int32_t* index = nullptr;  // row for each position; null if the row is the position
+  int rows = INT32_MAX;            // so an absent operand drops no edge
+  uint32_t row_bytes = 0;
+  int64_t outer_stride = 0, inner_stride = 0;
 
-  // An absent operand has row 0 everywhere, so that it drops no edge.
-  GNN_INLINE int row(int position) const { return data ? guarded_row(index, position, rows) : 0; }
+  GNN_INLINE int row(int position) const { return guarded_row(index, position, rows); }
 
   template <class T>
   GNN_INLINE const T* at(int row, int outer, int inner) const {
-    return static_cast<const T*>(data) +
-           (row * row_stride + outer * outer_stride + inner * inner_stride);
+    const char* first = static_cast<const char*>(data) + int64_t{row} * row_bytes;
+    return reinterpret_cast<const T*>(first) + (outer * outer_stride + inner * inner_stride);
   }
 };
+
+// The most elements in a row, whose bytes are counted in 32 bits.
+constexpr int kMostColumns = 1 << 28;
 
 // weight * combine(lhs, rhs). The weight has the accumulator's type and no inner axis.
 struct Message {
@@ -41,9 +44,13 @@ struct Gate {
   GNN_INLINE bool present() const { return message.lhs.data != nullptr; }
 
   template <class T, class A>
+  GNN_INLINE static bool ties(A message, A stored) {
+    return is_extreme(static_cast<A>(static_cast<T>(message)), stored);
+  }
+
+  template <class T, class A>
   GNN_INLINE bool passes(A weight, A value, A stored) const {
-    const A rounded = static_cast<A>(static_cast<T>(weight * value));
-    return (!extreme.data | is_extreme(rounded, stored)) &
+    return (!extreme.data | ties<T>(weight * value, stored)) &
            ((message.combine != CombineKind::kRectify) | (value != 0));
   }
 };
@@ -69,6 +76,7 @@ struct ReduceArgs {
   EdgeTerms terms;
   ReducerKind reducer;
   Grouping grouping;
+  const int32_t* keys;     // the group at each position, if an operand may be indexed by it
   double empty_bound;      // see empty_stats
   void* out[kMaxOutputs];  // each [groups, outer, inner], contiguous
   void* shares;            // makes a sum a mean, and gets one over each group's number of edges
@@ -78,7 +86,7 @@ struct ReduceArgs {
 // axis, as [edges, outer] in the accumulator's type. Dropped edges give 0.
 struct MapArgs {
   EdgeTerms terms;
-  Operand factor;  // may be absent
+  Operand factor;  // may be absent unless `summed`
   bool summed;
   int edges;
   void* out;

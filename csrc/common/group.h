@@ -26,7 +26,7 @@ struct alignas(16) WorkItem {
 
 struct Grouping {
   int32_t* offsets;  // [groups + 1]
-  // CUDA only. First `groups + blocks()` chunks, longest first; then, for each block of kChunk
+  // CUDA only. First `groups + blocks()` chunks, long ones first; then, for each block of kChunk
   // positions, the split group that begins in it. The sizes need no look at the data.
   WorkItem* work;
   int groups;

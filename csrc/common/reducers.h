@@ -15,10 +15,10 @@ struct Stats {
   A at[kCount];
 };
 
-// Whether a message, rounded to the output's type, is the extreme that its group stored.
+// Whether a message, rounded to the output's type, is the extreme that its group stored. A NaN is.
 template <class A>
 GNN_INLINE bool is_extreme(A message, A extreme) {
-  return (message == extreme) | ((message != message) & (extreme != extreme));
+  return (message == extreme) | (message != message);
 }
 
 // A reducer's kOutputs statistics start at `identity` and take in each edge's `term` by `merge`,
@@ -50,6 +50,13 @@ struct Extreme : Sum {
   // A NaN wins, as in torch.
   template <class A>
   GNN_INLINE static A of(A a, A b) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<A, float>) {
+      if (kLargest) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      if (!kLargest) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+      return a;
+    }
+#endif
     return ((kLargest ? b > a : b < a) | (b != b)) ? b : a;
   }
   template <class A>

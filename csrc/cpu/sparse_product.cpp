@@ -2,6 +2,7 @@
 // scattered accesses, so only the baseline instruction set compiles it.
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "common/kernels.h"
 #include "cpu/elements.h"
@@ -38,48 +39,65 @@ GNN_INLINE void for_each_partner(const SparseMatrix& a, const SparseMatrix& b, i
   for (int f = b.offsets[a.columns[e]], end = b.offsets[a.columns[e] + 1]; f < end; ++f) visit(f);
 }
 
-// Marks a row's columns in `marks`, which it finds and leaves zero, and writes them to `sorted`.
-// `list` is scratch.
-int row_pattern(const PatternArgs& args, int row, uint8_t* marks, int32_t* list, int32_t* sorted) {
-  const auto [a, b, c, width] = args;
-  const int32_t* columns = b.columns;
-  const int first = a.offsets[row], last = a.offsets[row + 1];
-  int64_t products = 0;
-  for (int e = first; e < last; ++e) {
-    products += b.offsets[a.columns[e] + 1] - b.offsets[a.columns[e]];
+// Calls visit(column) for each partial product of a row.
+template <class Visit>
+GNN_INLINE void for_each_column(const PatternArgs& args, int row, Visit visit) {
+  const int32_t* columns = args.b.columns;
+  for (int e = args.a.offsets[row], end = args.a.offsets[row + 1]; e < end; ++e) {
+    for_each_partner(args.a, args.b, e, [&](int f) { visit(columns[f]); });
   }
-  int count = 0;
-  if (products * 64 < width) {
-    for (int e = first; e < last; ++e) {
-      for_each_partner(a, b, e, [&](int f) {
-        const int column = list[count] = columns[f];
-        count += 1 - marks[column];
-        marks[column] = 1;
+}
+
+void count_columns(const PatternArgs& args, int threads, const Context& context) {
+  int32_t* last_rows = context.workspace<int32_t>(int64_t{threads} * args.width);
+  for_each_row(args.a.height, threads, [&](int64_t thread) {
+    int32_t* last_row = last_rows + thread * args.width;  // that had each column
+    fill(last_row, args.width, -1);
+    return [&, last_row](int row) {
+      int count = 0;
+      for_each_column(args, row,
+                      [&](int column) { count += std::exchange(last_row[column], row) != row; });
+      args.c.offsets[row + 1] = count;
+    };
+  });
+}
+
+// A bitmap sorts a row's columns, with a summary bit for each word that is not empty. Both are left
+// zero for the next row.
+void list_columns(const PatternArgs& args, int threads, const Context& context) {
+  const int summary_words = divide_up(args.width, 64 * 64);
+  const int64_t pitch = int64_t{summary_words} * 65 + 8;
+  uint64_t* bitmaps = context.workspace<uint64_t>(threads * pitch);
+  for_each_row(args.a.height, threads, [&](int64_t thread) {
+    uint64_t *summary = bitmaps + thread * pitch, *words = summary + summary_words;
+    std::fill_n(summary, pitch, 0);
+    return [&, summary, words](int row) {
+      const int first = args.c.offsets[row], count = args.c.offsets[row + 1] - first;
+      int32_t* out = args.c.columns + first;
+      fill(args.c.rows + first, count, row);
+      if (count < summary_words / 16) {  // too few to be worth reading the summary
+        for_each_column(args, row, [&](int column) {
+          const uint64_t bit = uint64_t{1} << (column & 63);
+          if (!(words[column >> 6] & bit)) *out++ = column;
+          words[column >> 6] |= bit;
+        });
+        for (int i = 1; i <= count; ++i) words[out[-i] >> 6] = 0;
+        return std::sort(out - count, out);
+      }
+      for_each_column(args, row, [&](int column) {
+        words[column >> 6] |= uint64_t{1} << (column & 63);
+        summary[column >> 12] |= uint64_t{1} << (column >> 6 & 63);
       });
-    }
-    for (int i = 0; i < count; ++i) marks[list[i]] = 0;
-    if (sorted) std::sort(sorted, std::copy_n(list, count, sorted));
-    return count;
-  }
-  // For a row this full, reading all marks is quicker than sorting.
-  for (int e = first; e < last; ++e) {
-    for_each_partner(a, b, e, [=](int f) { marks[columns[f]] = 1; });
-  }
-  if (!sorted) {
-#pragma omp simd reduction(+ : count)
-    for (int i = 0; i < width; ++i) count += marks[i];
-  }
-  for (int start = 0; sorted && start < width; start += 64) {
-    uint64_t bits = 0;
-    for (int i = 0; i < 64; i += 8) {
-      uint64_t eight;
-      std::memcpy(&eight, marks + start + i, 8);
-      bits |= (eight * 0x0102040810204080 >> 56) << i;  // gathers the bytes' lowest bits
-    }
-    for (; bits; bits &= bits - 1) sorted[count++] = start + __builtin_ctzll(bits);
-  }
-  std::memset(marks, 0, width);
-  return count;
+      for (int i = 0; i < summary_words; ++i) {
+        for (uint64_t used = std::exchange(summary[i], 0); used; used &= used - 1) {
+          const int word = 64 * i + __builtin_ctzll(used);
+          for (uint64_t bits = std::exchange(words[word], 0); bits; bits &= bits - 1) {
+            *out++ = 64 * word + __builtin_ctzll(bits);
+          }
+        }
+      }
+    };
+  });
 }
 
 template <class T>
@@ -150,23 +168,7 @@ void solve(const SparseProductArgs& args, const Context& context) {
 }  // namespace
 
 void product_pattern(const PatternArgs& args, const Context& context) {
-  const SparseMatrix& c = args.c;
-  const int threads = thread_count(args.a, context);
-  const int64_t pitch = divide_up(args.width + 1, 64) * 64;
-  auto* marks = context.workspace<uint8_t>(threads * pitch);
-  auto* lists = context.workspace<int32_t>(threads * pitch / 64);
-  for_each_row(args.a.height, threads, [&](int64_t thread) {
-    uint8_t* mine = marks + thread * pitch;
-    std::memset(mine, 0, pitch);
-    return [&, mine, list = lists + thread * pitch / 64](int row) {
-      if (c.columns) {
-        const int count = row_pattern(args, row, mine, list, c.columns + c.offsets[row]);
-        fill(c.rows + c.offsets[row], count, row);
-      } else {
-        c.offsets[row + 1] = row_pattern(args, row, mine, list, nullptr);
-      }
-    };
-  });
+  (args.c.columns ? list_columns : count_columns)(args, thread_count(args.a, context), context);
 }
 
 void sparse_product(const SparseProductArgs& args, const Context& context) {

@@ -29,6 +29,18 @@ __device__ WorkItem chunk_at(const Grouping& grouping, int group, int begin, boo
   return {group, begin, begin + lesser(end - begin, kChunk - begin % kChunk), 2 * block + first};
 }
 
+// Chunks that run side by side should be about equally long, and long ones should start first.
+// Short ones are only sorted within windows, since their indices and results then share cache
+// lines.
+__device__ int rank_of(int length, int64_t item, int64_t items) {
+  constexpr int kStep = 4, kShort = 32;
+  constexpr int kLongRanks = (kChunk - kShort) / kStep, kShortRanks = kShort / kStep;
+  constexpr int kWindows = ((1 << kRankBits) - kLongRanks) / kShortRanks, kLeastWindow = 2048;
+  if (length > kShort) return (kChunk - length) / kStep;
+  const int window = item / greater<int64_t>(divide_up(items, kWindows), kLeastWindow);
+  return kLongRanks + window * kShortRanks + (kShort - greater(length, 1)) / kStep;
+}
+
 // A thread owns either a group's first chunk, or a block of positions: the later chunk that begins
 // at its start, and the split group that begins in it.
 __global__ void cut_chunks(const int32_t* sorted, Grouping grouping, WorkItem* chunks,
@@ -56,7 +68,7 @@ __global__ void cut_chunks(const int32_t* sorted, Grouping grouping, WorkItem* c
     grouping.work[i + grouping.blocks()] = after.begin >= start ? after : kUnused;
   }
   chunks[i] = chunk;
-  ranks[i] = greater((1 << kRankBits) - 1 - (chunk.end - chunk.begin), 0);
+  ranks[i] = rank_of(chunk.end - chunk.begin, i, grouping.chunks());
 }
 
 template <class Key, class Value>

@@ -1,79 +1,128 @@
-// The map kernel. A team owns one (edge, outer) line, and its lanes stride over the inner axis.
+// The map kernel. A team owns as many edges as it has lanes, and one slab of their columns: a
+// stretch of the inner axis for each of a few outer indices.
 #include "common/kernels.h"
 #include "cuda/messages.cuh"
+#include "cuda/slabs.cuh"
 
 namespace gnnlayers {
 namespace cuda {
 namespace {
 
-// A lane has kPacks loads of each operand in flight.
-template <class Edge, int kPacks>
-__global__ void __launch_bounds__(kThreads)
-    map_edges(const __grid_constant__ MapArgs args, int bits) {
-  using T = typename Edge::Element;
-  using A = typename Edge::A;
-  constexpr int V = Edge::kWidth;
-  const EdgeTerms& terms = args.terms;
-  const int64_t line = thread_index() >> bits;
-  const int lane = threadIdx.x & ((1 << bits) - 1), step = V << bits;
-  const bool exists = line < int64_t{args.edges} * terms.outer;
+struct Lanes {
+  int team_bits;
+  int line_bits;   // of the lanes that share an outer index
+  int stretches;   // slabs along the inner axis
+  int begin, end;  // a sum has one stretch, which loops over this part of the axis
+};
 
-  A sum = 0;
-  if (exists) {
-    const int position = terms.outer == 1 ? line : line / terms.outer;
-    const int outer = line - int64_t{position} * terms.outer;
-    const int factor_row = args.factor.row(position);
-    typename Edge::Rows rows;
-    rows.find(terms, position);
-    if (factor_row < 0) rows.message.lhs = -1;
-#pragma unroll 1
-    for (int first = lane * V; first < terms.inner; first += kPacks * step) {
-      Edge edges[kPacks];
-      Pack<T, V> factors[kPacks];
+// Adds up each of N sums over a line's lanes. Lane i of the line ends up with sum i % N.
+template <class A, int N>
+__device__ A line_sums(A (&sums)[N], int line_bits) {
 #pragma unroll
-      for (int p = 0; p < kPacks; ++p) {
-        const Column column{outer, first + p * step < terms.inner ? first + p * step : first};
-        edges[p].load(terms, rows, ThisLane{}, column);
-        edges[p].weigh(terms, rows, ThisLane{}, column);
-        if (edges[p].counts && args.factor.data) {
-          factors[p] = load_pack<T, V>(args.factor, factor_row, column);
-        }
-      }
+  for (int gap = 1; gap < N; gap *= 2) {
+    const bool upper = threadIdx.x & gap;
 #pragma unroll
-      for (int p = 0; p < kPacks; ++p) {
-        if (first + p * step >= terms.inner) break;
-        Pack<T, V> out{};
-        if (edges[p].counts) {
-          edges[p].evaluate(terms, [&](int v, A weight, A value) {
-            const A factor = args.factor.data ? static_cast<A>(factors[p].at[v]) : A(1);
-            sum += weight * value * factor;
-            out.at[v] = static_cast<T>(weight * value * factor);
-          });
-        }
-        T* to = static_cast<T*>(args.out) + (line * terms.inner + first + p * step);
-        if (!args.summed) *reinterpret_cast<Pack<T, V>*>(to) = out;
-      }
+    for (int e = 0; e < N; e += 2 * gap) {
+      const A kept = upper ? sums[e + gap] : sums[e], given = upper ? sums[e] : sums[e + gap];
+      sums[e] = kept + __shfl_xor_sync(kAllLanes, given, gap);
     }
   }
-  if (!args.summed) return;
-  for (int gap = (1 << bits) / 2; gap > 0; gap /= 2) sum += __shfl_xor_sync(kAllLanes, sum, gap);
-  if (exists && lane == 0) static_cast<A*>(args.out)[line] = sum;
+#pragma unroll
+  for (int gap = N; gap < kWarp; gap *= 2) {
+    if (gap < 1 << line_bits) sums[0] += __shfl_xor_sync(kAllLanes, sums[0], gap);
+  }
+  return sums[0];
 }
 
-template <class Edge>
-void launch_map(const MapArgs& args, const Context& context) {
-  const int packs = args.terms.inner / Edge::kWidth;
-  const auto run = [&](auto kernel, int bits) {
-    const int64_t lines = int64_t{args.edges} * args.terms.outer;
-    launch(kernel, threads_for(lines << bits), context, args, bits);
-  };
-  if constexpr (!Edge::kHasGate) {
-    const int v = getenv("GNN_V") ? atoi(getenv("GNN_V")) : 0;
-    if (v == 1 && packs >= 2) return run(map_edges<Edge, 2>, team_bits(packs / 2));
-    if (v == 2 && packs >= 8) return run(map_edges<Edge, 2>, team_bits(packs / 4));
-    if (v == 0 && packs >= 8) return run(map_edges<Edge, 4>, team_bits(divide_up(packs, 4)));
+template <class Reader, bool kSummed, bool kFactor>
+__global__ void __launch_bounds__(kThreads, resident_blocks_for<Reader>(16 + kFactor * 20 *
+                                                                                 Reader::kInFlight))
+    map_edges(const __grid_constant__ MapArgs args, Lanes lanes, int first_slab) {
+  using T = typename Reader::Element;
+  using A = typename Reader::A;
+  constexpr int V = Reader::kWidth, N = Reader::kInFlight;
+  const EdgeTerms& terms = args.terms;
+  const int found = thread_index(), team = 1 << lanes.team_bits, base = found & -team;
+  typename Reader::Rows rows;
+  int factor_row = 0;
+  if (found < args.edges) {
+    rows.fetch(terms, found);
+    if constexpr (kFactor) factor_row = unchecked_row(args.factor, found);
   }
-  run(map_edges<Edge, 1>, team_bits(packs));
+  rows.check(terms, !kFactor || has_row(args.factor, factor_row));
+
+  const int slab = first_slab + blockIdx.y, lane = found - base;
+  const int in_line = lane & ((1 << lanes.line_bits) - 1), step = V << lanes.line_bits;
+  const int lines = lanes.stretches == 1 ? slab : slab / lanes.stretches;
+  const int outer = (lines << (lanes.team_bits - lanes.line_bits)) + (lane >> lanes.line_bits);
+  const int edges = lesser(args.edges - base, team);
+  int start = kSummed ? lanes.begin : (slab - lines * lanes.stretches) * step;
+  do {
+    // A lane beyond the last column still finds an edge for its team, and reads the first column.
+    const int inner = start + in_line * V;
+    const bool inside = outer < terms.outer && inner < terms.inner;
+    const Column column = inside ? Column{outer, inner} : Column{0, 0};
+    const Reader reader(terms, column);
+    const Cursor<T, V> factor(args.factor, column);
+#pragma unroll 1
+    for (int first = 0; first < team; first += N) {
+      const Finders finders{first, team};
+      Pack<T, V> factors[N];
+#pragma unroll
+      for (int e = 0; kFactor && e < N; ++e) {
+        const int row = finders.get(e, rows.message.lhs < 0 ? -1 : factor_row);
+        if (row >= 0) factors[e] = factor.load(args.factor, row);
+      }
+      const auto values = reader.read(terms, rows, finders);
+      A sums[N] = {};
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        Pack<T, V> out{};
+        if (values.counts[e] && inside) {
+          values.evaluate(terms, e, [&](int v, A weight, A value) {
+            const A term = kFactor ? value * static_cast<A>(factors[e].at[v]) : value;
+            sums[e] += weight * term;
+            out.at[v] = static_cast<T>(weight * term);
+          });
+        }
+        if (!kSummed && inside && first + e < edges) {
+          const int64_t at = int64_t{base + first + e} * (terms.outer * terms.inner);
+          T* to = static_cast<T*>(args.out) + (outer * terms.inner + inner) + at;
+          *reinterpret_cast<Pack<T, V>*>(to) = out;
+        }
+      }
+      if constexpr (kSummed) {
+        const A sum = line_sums(sums, lanes.line_bits);
+        if (in_line < N && first + in_line < edges && outer < terms.outer) {
+          A& total =
+              static_cast<A*>(args.out)[int64_t{base + first + in_line} * terms.outer + outer];
+          total = start == 0 ? sum : total + sum;
+        }
+      }
+    }
+    start += step;
+  } while (kSummed && start < lanes.end);
+}
+
+template <class Reader, bool kSummed, bool kFactor>
+void launch_map(const MapArgs& args, const Context& context) {
+  constexpr int V = Reader::kWidth;
+  const EdgeTerms& terms = args.terms;
+  int line_bits = team_bits(greater(terms.inner / V, kSummed ? Reader::kInFlight : 1));
+  const int widest = team_bits(int64_t{terms.outer} << line_bits);
+  const int bits =
+      V > 1 ? cached_team_bits(widest, terms.message, args.edges, context.device) : widest;
+  line_bits = lesser(line_bits, bits);
+  const int stretches = kSummed ? 1 : divide_up(terms.inner, V << line_bits);
+  const int64_t slabs = stretches * divide_up(terms.outer, 1 << (bits - line_bits));
+  // The stretches of a sum meet in its output, so those that are to stay in L2 are launched in
+  // turn.
+  const int part = kSummed && bits < widest ? V << line_bits : terms.inner;
+  for (int begin = 0; begin < terms.inner; begin += part) {
+    const Lanes lanes{bits, line_bits, stretches, begin, lesser(begin + part, terms.inner)};
+    launch_slabs(map_edges<Reader, kSummed, kFactor>, threads_for(args.edges), slabs, context, args,
+                 lanes);
+  }
 }
 
 }  // namespace
@@ -82,9 +131,22 @@ void launch_map(const MapArgs& args, const Context& context) {
 void map(const MapArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
+  if (args.terms.inner == 0 && args.summed) {
+    const size_t bytes = (args.terms.dtype == DType::kFloat64 ? 8 : 4) * size_t(args.terms.outer);
+    return check(cudaMemsetAsync(args.out, 0, bytes * args.edges, stream_of(context)));
+  }
   dispatch_dtype(args.terms.dtype, [&](auto element) {
-    dispatch_edge_value<decltype(element)>(
-        args.terms, args.factor, [&](auto edge) { launch_map<decltype(edge)>(args, context); });
+    using T = decltype(element);
+    dispatch_reader<T, Gating::kPerEdge>(args.terms, args.factor, true, [&](auto tag) {
+      using Reader = typename decltype(tag)::type;
+      if (args.summed) return launch_map<Reader, true, true>(args, context);
+      if (!args.factor.data) return launch_map<Reader, false, false>(args, context);
+      // Only the softmax has a factor but no sum.
+      if constexpr (sizeof(T) >= 4 && !Reader::kCopies && !Reader::kGated) {
+        return launch_map<typename Reader::Shallow, false, true>(args, context);
+      }
+      throw std::logic_error("gnnlayers: no kernel for this message and factor");
+    });
   });
 }
 

@@ -1,8 +1,6 @@
 // Evaluates the edges' messages for the reduce and map kernels. A team is a power-of-two number of
-// neighbouring lanes that work on one edge together, each on V columns.
-//
-// Finding an edge's rows, loading them and computing are separate steps, so that one lane can find
-// an edge for its whole team, and the loads of several edges can be in flight.
+// neighbouring lanes. Each lane finds the rows of one edge; the team then reads those edges a few
+// at a time, each lane V columns of them. Reading is collective: the whole warp has to take part.
 #pragma once
 
 #include "common/edges.h"
@@ -17,169 +15,277 @@ struct Column {
   int outer, inner;
 };
 
-// Who found an edge: this lane, or lane `lane` of its team, in which case the whole warp asks.
-struct ThisLane {
+// The edges that lanes `first`, `first + 1`, ... of a team have found.
+struct Finders {
+  int first, team;
+
   template <class Word>
-  __device__ Word operator()(Word word) const {
-    return word;
+  __device__ Word get(int e, Word word) const {
+    return __shfl_sync(kAllLanes, word, first + e, team);
   }
 };
 
-struct TeamLane {
-  int lane, team;
-  template <class Word>
-  __device__ Word operator()(Word word) const {
-    return __shfl_sync(kAllLanes, word, lane, team);
-  }
-};
-
+// A lane's columns of an operand. These kernels are bound by their instructions, so finding a row
+// has to be a single multiply-add.
 template <class T, int V>
-__device__ Pack<T, V> load_pack(const Operand& operand, int row, Column column) {
-  return *reinterpret_cast<const Pack<T, V>*>(operand.at<T>(row, column.outer, column.inner));
+class Cursor {
+ public:
+  __device__ Cursor(const Operand& operand, Column column)
+      : start_(reinterpret_cast<const char*>(operand.at<T>(0, column.outer, column.inner))) {
+    asm("" : "+l"(start_));  // or the compiler saves the registers by working it out at each use
+  }
+
+  __device__ Pack<T, V> load(const Operand& operand, int row) const {
+    constexpr int kBytes = sizeof(Pack<T, V>);
+    using Small = std::conditional_t<kBytes == 2, uint16_t, uint32_t>;
+    using Word =
+        std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, Small>>;
+    const char* from = start_ + uint64_t{static_cast<uint32_t>(row)} * operand.row_bytes;
+    const Word word = __ldg(reinterpret_cast<const Word*>(from));
+    return reinterpret_cast<const Pack<T, V>&>(word);
+  }
+
+ private:
+  const char* start_;
+};
+
+__device__ inline int unchecked_row(const Operand& operand, int position) {
+  return operand.index ? __ldg(operand.index + position) : position;
 }
 
-// One message of one edge.
-template <class T, int V, class Combine>
-struct MessageValue {
+__device__ inline bool has_row(const Operand& operand, int row) {
+  return static_cast<unsigned>(row) < static_cast<unsigned>(operand.rows);
+}
+
+// What a kernel is compiled to take. Leaving the rest out frees registers for more resident warps.
+enum class Extras {
+  kNone,
+  kWeights,  // that all columns share
+  kAll,      // any weights, and a mask
+};
+
+// One message of N edges.
+template <class T, int V, class Combine, Extras kExtras, int N>
+struct MessageReader {
   using A = Accumulator<T>;
   static constexpr bool kBinary = !std::is_same_v<Combine, Copy>;
 
   struct Rows {
     int lhs = -1, rhs = -1, weight = -1;
-    A shared_weight = 0;  // if all columns have the same
+    A shared_weight = 1;  // if all columns have the same
 
-    __device__ bool find(const Message& message, int position) {
-      lhs = guarded_row(message.lhs.index, position, message.lhs.rows);
-      rhs = kBinary ? message.rhs.row(position) : 0;
-      weight = message.weight.row(position);
-      if (message.weight.data && message.weight.outer_stride == 0 && weight >= 0) {
-        shared_weight = *message.weight.at<A>(weight, 0, 0);
-      }
-      return (lhs | rhs | weight) >= 0;
+    __device__ void fetch(const Message& message, int position) {
+      lhs = unchecked_row(message.lhs, position);
+      if constexpr (kBinary) rhs = unchecked_row(message.rhs, position);
+      if constexpr (kExtras != Extras::kNone) weight = unchecked_row(message.weight, position);
+    }
+
+    __device__ bool check(const Message& message) {
+      const bool found = has_row(message.lhs, lhs) & (!kBinary || has_row(message.rhs, rhs));
+      if constexpr (kExtras == Extras::kNone) return found;
+      const bool weighed = has_row(message.weight, weight);
+      if (weighed && message.weight.data) shared_weight = __ldg(message.weight.at<A>(weight, 0, 0));
+      return found & weighed;
     }
   };
 
-  Pack<T, V> lhs, rhs;
-  A weight;
+  struct Values {
+    Pack<T, V> lhs[N], rhs[N];
+    A weight[N];
 
-  template <class Finder>
-  __device__ void load(const Message& message, const Rows& rows, Finder finder, int lhs_row,
-                       bool counts, Column column) {
-    if (counts) lhs = load_pack<T, V>(message.lhs, lhs_row, column);
-    if (kBinary && message.rhs.data) {
-      const int row = finder(rows.rhs);
-      if (counts) rhs = load_pack<T, V>(message.rhs, row, column);
-    }
-  }
-
-  template <class Finder>
-  __device__ void weigh(const Message& message, const Rows& rows, Finder finder, bool counts,
-                        Column column) {
-    weight = 1;
-    if (message.weight.outer_stride != 0) {
-      const int row = finder(rows.weight);
-      if (counts) weight = *message.weight.at<A>(row, column.outer, 0);
-    } else if (message.weight.data) {
-      weight = finder(rows.shared_weight);
-    }
-  }
-
-  __device__ Pack<A, V> unweighted(const Message& message) const {
-    Pack<A, V> values;
-    const auto apply = [&](auto combine) {
+    __device__ Pack<A, V> unweighted(const Message& message, int e) const {
+      Pack<A, V> values;
+      const auto apply = [&](auto combine) {
 #pragma unroll
-      for (int v = 0; v < V; ++v) {
-        values.at[v] = combine(static_cast<A>(lhs.at[v]), static_cast<A>(rhs.at[v]));
+        for (int v = 0; v < V; ++v) {
+          values.at[v] = combine(static_cast<A>(lhs[e].at[v]), static_cast<A>(rhs[e].at[v]));
+        }
+      };
+      if constexpr (std::is_same_v<Combine, AnyCombine>) {
+        dispatch_combine(message.combine, apply);
+      } else {
+        apply(Combine{});
       }
-    };
-    if constexpr (std::is_same_v<Combine, AnyCombine>) {
-      dispatch_combine(message.combine, apply);
-    } else {
-      apply(Combine{});
+      return values;
     }
-    return values;
+  };
+
+  Cursor<T, V> lhs, rhs;
+  int outer;
+
+  __device__ MessageReader(const Message& message, Column column)
+      : lhs(message.lhs, column), rhs(message.rhs, column), outer(column.outer) {}
+
+  __device__ void load(const Message& message, const Rows& rows, Finders finders, int e,
+                       int lhs_row, bool counts, Values& values) const {
+    if (counts) values.lhs[e] = lhs.load(message.lhs, lhs_row);
+    if constexpr (kBinary) {
+      const int row = finders.get(e, rows.rhs);
+      if (counts && message.rhs.data) values.rhs[e] = rhs.load(message.rhs, row);
+    }
+  }
+
+  __device__ void weigh(const Message& message, const Rows& rows, Finders finders,
+                        const bool (&counts)[N], Values& values) const {
+    if (kExtras != Extras::kAll || message.weight.outer_stride == 0) {
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        values.weight[e] = kExtras == Extras::kNone ? 1 : finders.get(e, rows.shared_weight);
+      }
+      return;
+    }
+    const Cursor<A, 1> weight(message.weight, {outer, 0});
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const int row = finders.get(e, rows.weight);
+      if (counts[e]) values.weight[e] = weight.load(message.weight, row).at[0];
+    }
   }
 };
 
-// A message behind the mask and, if kGated, the gate.
-template <class T, int V, class Combine, bool kGated>
-struct EdgeValue {
+// A gate's message is read for each edge, or is a copy of the group's own row, which is read once.
+enum class Gating { kNone, kPerEdge, kPerGroup };
+
+// A message behind the mask and the gate, N edges at a time.
+template <class T, int V, class Combine, Gating kGating, Extras kExtras = Extras::kAll,
+          int N = kGating == Gating::kPerEdge ? 2 : 4>
+class EdgeReader {
+ public:
   using Element = T;
   using A = Accumulator<T>;
-  using Value = MessageValue<T, V, Combine>;
-  static constexpr int kWidth = V;
-  static constexpr bool kHasGate = kGated, kCopies = !Value::kBinary;
-  static constexpr int kInFlight = kGated && !kCopies ? 2 : 4;
+  using Shallow = EdgeReader<T, V, Combine, kGating, kExtras, 2>;
+  template <Extras kFewer>
+  using With = EdgeReader<T, V, Combine, kGating, kFewer, N>;
+  static constexpr int kWidth = V, kInFlight = N;
+  static constexpr bool kGated = kGating != Gating::kNone, kRivals = kGating == Gating::kPerEdge;
+  static constexpr bool kCopies = std::is_same_v<Combine, Copy>;
+  static constexpr bool kBare = kExtras == Extras::kNone;
+  static constexpr int kOperands = (kCopies ? 1 : 2) * (1 + kRivals) + kGated;
 
-  // As it is made, an edge that counts for nothing.
+ private:
+  using Reader = MessageReader<T, V, Combine, kExtras, kInFlight>;
+
+ public:
+  // Until `fetch`, an edge that counts for nothing. `fetch` waits for no load, so a caller can run
+  // it ahead of `check`.
   struct Rows {
-    typename Value::Rows message, rival;
-    int extreme = -1;
+    typename Reader::Rows message, rival;
+    int extreme = -1, mask = -1;
 
-    __device__ void find(const EdgeTerms& terms, int position) {
-      bool counts = message.find(terms.message, position) & terms.keeps(position);
-      if constexpr (kGated) {
-        extreme = terms.gate.extreme.row(position);
-        counts &= rival.find(terms.gate.message, position) & (extreme >= 0);
+    __device__ void fetch(const EdgeTerms& terms, int position) {
+      message.fetch(terms.message, position);
+      if constexpr (kExtras == Extras::kAll) mask = unchecked_row(terms.mask, position);
+      if constexpr (kRivals) rival.fetch(terms.gate.message, position);
+      if constexpr (kGated) extreme = unchecked_row(terms.gate.extreme, position);
+    }
+
+    __device__ void check(const EdgeTerms& terms, bool counts = true) {
+      counts &= message.check(terms.message);
+      if constexpr (kRivals) counts &= rival.check(terms.gate.message);
+      if constexpr (kGated) counts &= has_row(terms.gate.extreme, extreme);
+      if (kExtras == Extras::kAll && terms.mask.data) {
+        counts &= has_row(terms.mask, mask) && __ldg(terms.mask.at<uint8_t>(mask, 0, 0));
       }
       if (!counts) message.lhs = -1;
     }
   };
 
-  bool counts;
-  Value message, rival;
-  Pack<T, V> extreme;
+  struct Values {
+    bool counts[kInFlight];
+    typename Reader::Values message, rival;
+    Pack<T, V> extreme[kInFlight];
 
-  template <class Finder>
-  __device__ void load(const EdgeTerms& terms, const Rows& rows, Finder finder, Column column) {
-    const int row = finder(rows.message.lhs);
-    counts = row >= 0;
-    message.load(terms.message, rows.message, finder, row, counts, column);
-    if constexpr (kGated) {
-      rival.load(terms.gate.message, rows.rival, finder, finder(rows.rival.lhs), counts, column);
-      const int extreme_row = finder(rows.extreme);
-      if (counts && terms.gate.extreme.data) {
-        extreme = load_pack<T, V>(terms.gate.extreme, extreme_row, column);
-      }
-    }
-  }
-
-  // Apart from `load`, which then does not wait for the finder's weight.
-  template <class Finder>
-  __device__ void weigh(const EdgeTerms& terms, const Rows& rows, Finder finder, Column column) {
-    message.weigh(terms.message, rows.message, finder, counts, column);
-    if constexpr (kGated) rival.weigh(terms.gate.message, rows.rival, finder, counts, column);
-  }
-
-  // Calls use(v, weight, value) for each column. Only for an edge that counts.
-  template <class Use>
-  __device__ void evaluate(const EdgeTerms& terms, Use use) const {
-    const Pack<A, V> values = message.unweighted(terms.message);
-    Pack<A, V> rivals;
-    if constexpr (kGated) rivals = rival.unweighted(terms.gate.message);
+    // Calls use(v, weight, value) for each column of an edge that counts.
+    template <class Use>
+    __device__ void evaluate(const EdgeTerms& terms, int e, Use use) const {
+      const Pack<A, V> values = message.unweighted(terms.message, e);
+      Pack<A, V> rivals;
+      if constexpr (kGated) rivals = rival.unweighted(terms.gate.message, e);
 #pragma unroll
-    for (int v = 0; v < V; ++v) {
-      if constexpr (kGated) {
-        const bool open =
-            terms.gate.passes<T>(rival.weight, rivals.at[v], static_cast<A>(extreme.at[v]));
-        use(v, A(1), open ? message.weight * values.at[v] : A(0));
-      } else {
-        use(v, message.weight, values.at[v]);
+      for (int v = 0; v < V; ++v) {
+        if constexpr (kGated) {
+          const A stored = static_cast<A>(extreme[e].at[v]);
+          const bool open = kCopies ? Gate::ties<T>(rival.weight[e] * rivals.at[v], stored)
+                                    : terms.gate.passes<T>(rival.weight[e], rivals.at[v], stored);
+          use(v, A(1), open ? message.weight[e] * values.at[v] : A(0));
+        } else {
+          use(v, message.weight[e], values.at[v]);
+        }
       }
     }
+  };
+
+  __device__ EdgeReader(const EdgeTerms& terms, Column column, int group = -1)
+      : message_(terms.message, column),
+        rival_(terms.gate.message, column),
+        extreme_(terms.gate.extreme, column) {
+    const Operand& own = terms.gate.message.lhs;
+    if (kGating == Gating::kPerGroup && has_row(own, group)) own_ = rival_.lhs.load(own, group);
   }
+
+  __device__ Values read(const EdgeTerms& terms, const Rows& rows, Finders finders) const {
+    const Gate& gate = terms.gate;
+    Values values;
+#pragma unroll
+    for (int e = 0; e < kInFlight; ++e) {
+      const int row = finders.get(e, rows.message.lhs);
+      const bool counts = values.counts[e] = row >= 0;
+      message_.load(terms.message, rows.message, finders, e, row, counts, values.message);
+      if constexpr (kGated) {
+        if constexpr (kRivals) {
+          const int rival = finders.get(e, rows.rival.lhs);
+          rival_.load(gate.message, rows.rival, finders, e, rival, counts, values.rival);
+        } else {
+          values.rival.lhs[e] = own_, values.rival.weight[e] = 1;
+        }
+        const int extreme = finders.get(e, rows.extreme);
+        if (counts && (kCopies || gate.extreme.data)) {
+          values.extreme[e] = extreme_.load(gate.extreme, extreme);
+        }
+      }
+    }
+    // Last, so that the loads above do not wait for the finders' weights.
+    message_.weigh(terms.message, rows.message, finders, values.counts, values.message);
+    if constexpr (kRivals) {
+      rival_.weigh(gate.message, rows.rival, finders, values.counts, values.rival);
+    }
+    return values;
+  }
+
+ private:
+  Reader message_, rival_;
+  Cursor<T, V> extreme_;
+  Pack<T, V> own_;
 };
+
+// How many blocks of kThreads a multiprocessor is to hold, when a lane keeps so many bytes beside
+// its reader. Short runs of edges are bound by latency, which only more resident warps hide; but a
+// spilled index is waited for at once. The estimate is fitted to the compiler's reports.
+template <class Reader>
+constexpr int resident_blocks_for(int bytes) {
+  const int pack = divide_up(sizeof(typename Reader::Element) * Reader::kWidth, 4);
+  const bool wide = sizeof(typename Reader::A) == 8 || Reader::kWidth == 8;
+  const int registers = (wide ? 50 : 36) + 4 * !Reader::kCopies + 8 * Reader::kGated +
+                        Reader::kOperands * (Reader::kInFlight * pack + 2) + bytes / 4 -
+                        10 * Reader::kBare;
+  return registers <= 48 ? 5 : registers <= 64 ? 4 : registers <= 80 ? 3 : 2;
+}
 
 template <class T>
 bool loads_vectors(const Operand& operand) {
-  return !operand.data ||
-         (operand.inner_stride == 1 &&
-          vector_aligned<T>(operand.data, operand.row_stride, operand.outer_stride));
+  return !operand.data || (operand.inner_stride == 1 && operand.row_bytes % 16 == 0 &&
+                           vector_aligned<T>(operand.data, operand.outer_stride));
 }
 
-// Calls body with the EdgeValue that fits `terms` and, if present, `extra`.
-template <class T, class Body>
-void dispatch_edge_value(const EdgeTerms& terms, const Operand& extra, Body body) {
+template <class Type>
+struct Tag {
+  using type = Type;
+};
+
+// Calls body with the Tag of the EdgeReader that fits `terms` and, if present, `extra`. Copies
+// behind a gate get a kernel with kQuickGate, if `quick_gate` allows it.
+template <class T, Gating kQuickGate, class Body>
+void dispatch_reader(const EdgeTerms& terms, const Operand& extra, bool quick_gate, Body body) {
   bool vectors = terms.inner % kVector<T> == 0;
   for (const Operand* operand : {&terms.message.lhs, &terms.message.rhs, &terms.gate.message.lhs,
                                  &terms.gate.message.rhs, &terms.gate.extreme, &extra}) {
@@ -191,28 +297,20 @@ void dispatch_edge_value(const EdgeTerms& terms, const Operand& extra, Body body
     constexpr int V = decltype(width)::value;
     if (terms.gate.present()) {
       if constexpr (V > 1) {
-        if (copies) return body(EdgeValue<T, V, Copy, true>{});
+        if (copies && quick_gate) return body(Tag<EdgeReader<T, V, Copy, kQuickGate>>{});
       }
-      return body(EdgeValue<T, V, AnyCombine, true>{});
+      return body(Tag<EdgeReader<T, V, AnyCombine, Gating::kPerEdge>>{});
     }
-    if (copies) return body(EdgeValue<T, V, Copy, false>{});
+    if (copies) return body(Tag<EdgeReader<T, V, Copy, Gating::kNone>>{});
     if constexpr (V > 1) {
-      if (terms.message.combine == CombineKind::kMul) return body(EdgeValue<T, V, Mul, false>{});
+      if (terms.message.combine == CombineKind::kMul) {
+        return body(Tag<EdgeReader<T, V, Mul, Gating::kNone>>{});
+      }
     }
-    return body(EdgeValue<T, V, AnyCombine, false>{});
+    return body(Tag<EdgeReader<T, V, AnyCombine, Gating::kNone>>{});
   };
   vectors ? with_width(std::integral_constant<int, kVector<T>>{})
           : with_width(std::integral_constant<int, 1>{});
-}
-
-// log2 of the team whose 16-byte packs make a cache line.
-constexpr int kLineBits = 3;
-
-// log2 of the smallest team that covers `packs` packs, up to a warp.
-inline int team_bits(int64_t packs) {
-  int bits = 0;
-  while ((1 << bits) < lesser<int64_t>(packs, kWarp)) ++bits;
-  return bits;
 }
 
 }  // namespace gnnlayers::cuda

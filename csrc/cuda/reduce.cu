@@ -1,33 +1,33 @@
 // The reduce kernel. A team owns one chunk of the work list and one slab of columns, and a lane V
-// of those columns. Each lane finds one of the next edges, and the team then reads them in turn.
-// Chunks of a split group leave partial results, which a second launch merges in their order.
+// of those columns. Chunks of a split group leave partial results, which a second launch merges in
+// their order.
 #include "common/kernels.h"
 #include "cuda/messages.cuh"
+#include "cuda/slabs.cuh"
 
 namespace gnnlayers {
 namespace cuda {
 namespace {
 
-// Maps the grid onto (slab, item, lane). The slab is the slow dimension, so that the columns being
-// gathered stay in L2.
+constexpr int kBlock = 128;  // threads; few, since a block stays until its longest chunk is done
+
+// Maps a slab's blocks onto (item, lane).
 struct Teams {
   int bits;
   int columns;  // outer * inner
-  int64_t items;
-  unsigned blocks;  // for each slab
+  int items;
 
-  Teams(int bits, int columns, int64_t items)
-      : bits(bits), columns(columns), items(items), blocks(divide_up(items << bits, kThreads)) {}
-
-  Grid grid(int width) const { return {blocks * divide_up(columns, width << bits)}; }
+  Grid grid() const { return {divide_up(int64_t{items} << bits, kBlock), kBlock}; }
+  int64_t slabs(int width) const { return divide_up(columns, width << bits); }
 
   __device__ int lane() const { return threadIdx.x & ((1 << bits) - 1); }
-  __device__ int column(int width) const {
-    return ((blockIdx.x / blocks << bits) + lane()) * width;
+
+  __device__ int column(int first_slab, int width) const {
+    return (((first_slab + blockIdx.y) << bits) + lane()) * width;
   }
 
   __device__ WorkItem item(const WorkItem* work) const {
-    const int64_t i = (int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x) >> bits;
+    const int i = blockIdx.x * (kBlock >> bits) + (threadIdx.x >> bits);
     return i < items ? work[i] : WorkItem{-1, 0, 0, -1};
   }
 };
@@ -52,13 +52,18 @@ struct State {
     for (auto& column : stats) column = Reducer::template identity<A>();
   }
 
-  // Writes statistic k to `out` from element `at` on.
-  template <class Out>
+  // Writes statistic k to `out` from element `at` on. A stream leaves L2 to the gathered rows.
+  template <class Out, bool kStream = true>
   __device__ void store(int k, void* out, int64_t at) const {
     Pack<Out, V> pack;
 #pragma unroll
     for (int v = 0; v < V; ++v) pack.at[v] = static_cast<Out>(stats[v].at[k]);
-    *reinterpret_cast<Pack<Out, V>*>(static_cast<Out*>(out) + at) = pack;
+    auto* to = reinterpret_cast<Pack<Out, V>*>(static_cast<Out*>(out) + at);
+    if constexpr (kStream && sizeof pack == 16) {
+      __stcs(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4&>(pack));
+    } else {
+      *to = pack;
+    }
   }
 
   __device__ void finish(const ReduceArgs& args, int group, int column, int columns) {
@@ -80,47 +85,44 @@ struct State {
   }
 };
 
-// Short groups are bound by latency, which only more resident warps hide. The plain reductions can
-// spare the registers for that.
-template <class Edge, class Reducer>
-constexpr int kLeastBlocks =
-    Edge::kCopies && !Edge::kHasGate && Edge::kWidth <= 4 && Reducer::kOutputs == 1 ? 5 : 2;
+template <class Reader, class Reducer>
+constexpr int kResident =
+    kThreads / kBlock *
+    resident_blocks_for<Reader>(sizeof(typename Reader::A) * Reader::kWidth * Reducer::kOutputs);
 
-template <class Edge, class Reducer, int kInFlight = Edge::kInFlight,
-          int kBlocks = kLeastBlocks<Edge, Reducer>, class A = typename Edge::A>
-__global__ void __launch_bounds__(kThreads, kBlocks)
-    reduce_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials) {
-  using T = typename Edge::Element;
+template <class Reader, class Reducer, class A = typename Reader::A>
+__global__ void __launch_bounds__(kBlock, kResident<Reader, Reducer>)
+    reduce_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials,
+                  int first_slab) {
+  using T = typename Reader::Element;
   const EdgeTerms& terms = args.terms;
   const WorkItem chunk = teams.item(args.grouping.work);
   // A lane beyond the last column still finds edges for its team, and reads the first column.
-  const int column = teams.column(Edge::kWidth), read = column < teams.columns ? column : 0;
+  const int column = teams.column(first_slab, Reader::kWidth);
+  const int read = column < teams.columns ? column : 0;
   const Column place =
       terms.outer == 1 ? Column{0, read} : Column{read / terms.inner, read % terms.inner};
-  const int team = 1 << teams.bits, length = chunk.end - chunk.begin;
-  const int longest = __reduce_max_sync(kAllLanes, length);
+  const Reader reader(terms, place, chunk.group);
+  const int team = 1 << teams.bits;
 
-  State<T, Edge::kWidth, Reducer> state;
+  State<T, Reader::kWidth, Reducer> state;
+  int position = chunk.begin + teams.lane();
+  typename Reader::Rows next;
+  if (position < chunk.end) next.fetch(terms, position);
 #pragma unroll 1
-  for (int done = 0; done < longest; done += team) {
-    typename Edge::Rows rows;
-    if (done + teams.lane() < length) rows.find(terms, chunk.begin + done + teams.lane());
+  for (int left = __reduce_max_sync(kAllLanes, chunk.end - chunk.begin); left > 0; left -= team) {
+    typename Reader::Rows rows = next;
+    rows.check(terms, position < chunk.end);
+    position += team;
+    if (position < chunk.end) next.fetch(terms, position);
 #pragma unroll 1
-    for (int first = 0; first < lesser(team, longest - done); first += kInFlight) {
-      Edge edges[kInFlight];
+    for (int first = 0; first < lesser(team, left); first += Reader::kInFlight) {
+      const auto values = reader.read(terms, rows, Finders{first, team});
 #pragma unroll
-      for (int e = 0; e < kInFlight; ++e) {
-        edges[e].load(terms, rows, TeamLane{first + e, team}, place);
-      }
-#pragma unroll
-      for (int e = 0; e < kInFlight; ++e) {
-        edges[e].weigh(terms, rows, TeamLane{first + e, team}, place);
-      }
-#pragma unroll
-      for (const Edge& edge : edges) {
-        if (!edge.counts) continue;
+      for (int e = 0; e < Reader::kInFlight; ++e) {
+        if (!values.counts[e]) continue;
         ++state.count;
-        edge.evaluate(terms, [&](int v, A weight, A value) {
+        values.evaluate(terms, e, [&](int v, A weight, A value) {
           state.stats[v] = Reducer::merge(state.stats[v], Reducer::template term<T>(weight, value));
         });
       }
@@ -132,87 +134,98 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 #pragma unroll
   for (int k = 0; k < Reducer::kOutputs; ++k) {
     const int64_t line = int64_t{chunk.slot} * Reducer::kOutputs + k;
-    state.template store<A>(k, partials.values, line * teams.columns + column);
+    state.template store<A, false>(k, partials.values, line * teams.columns + column);
   }
   if (column == 0) partials.counts[chunk.slot] = state.count;
 }
 
-// One column to a lane, since a hub's long chain of partial results wants many lanes.
-template <class T, class Reducer, class A = Accumulator<T>>
-__global__ void __launch_bounds__(kThreads)
-    merge_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials) {
+template <class T, int V, class Reducer, class A = Accumulator<T>>
+__global__ void __launch_bounds__(kBlock)
+    merge_chunks(const __grid_constant__ ReduceArgs args, Teams teams, Partials<A> partials,
+                 int first_slab) {
+  constexpr int kOutputs = Reducer::kOutputs, kInFlight = 8 / kOutputs;
   const WorkItem split = teams.item(args.grouping.work + args.grouping.chunks());
-  const int column = teams.column(1);
+  const int column = teams.column(first_slab, V);
   if (split.group < 0 || column >= teams.columns) return;
 
-  State<T, 1, Reducer> state;
+  State<T, V, Reducer> state;
   const int first = split.begin / kChunk, last = (split.end - 1) / kChunk;
-#pragma unroll 16
-  for (int block = first; block <= last; ++block) {
-    const int64_t slot = 2 * block + (block == first);
-    Stats<A, Reducer::kOutputs> part;
+#pragma unroll 1
+  for (int block = first; block <= last; block += kInFlight) {
+    Pack<A, V> parts[kInFlight][kOutputs];
+    int counts[kInFlight];
 #pragma unroll
-    for (int k = 0; k < Reducer::kOutputs; ++k) {
-      part.at[k] = partials.values[(slot * Reducer::kOutputs + k) * teams.columns + column];
+    for (int i = 0; i < kInFlight; ++i) {
+      const int mine = lesser(block + i, last), slot = 2 * mine + (mine == first);
+      counts[i] = partials.counts[slot];
+#pragma unroll
+      for (int k = 0; k < kOutputs; ++k) {
+        const int64_t at = int64_t{slot * kOutputs + k} * teams.columns + column;
+        parts[i][k] = *reinterpret_cast<const Pack<A, V>*>(partials.values + at);
+      }
     }
-    state.stats[0] = Reducer::merge(state.stats[0], part);
-    state.count += partials.counts[slot];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (block + i > last) continue;
+      state.count += counts[i];
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        Stats<A, kOutputs> part;
+#pragma unroll
+        for (int k = 0; k < kOutputs; ++k) part.at[k] = parts[i][k].at[v];
+        state.stats[v] = Reducer::merge(state.stats[v], part);
+      }
+    }
   }
   state.finish(args, split.group, column, teams.columns);
 }
 
-// A team is as wide as the columns, unless a narrower slab of the rows that are read again and
-// again would fit L2.
-template <class Edge>
-int slab_bits(const ReduceArgs& args, int columns, const Context& context) {
-  constexpr int kLeastBits = Edge::kInFlight == 4 ? 2 : 1;  // a lane to find each edge in flight
-  const int widest = greater(team_bits(columns / Edge::kWidth), kLeastBits);
-  if (const char* forced = getenv("GNN_BITS")) return lesser(widest, atoi(forced));
-  const Operand& lhs = args.terms.message.lhs;
-  const bool reread = lhs.index && args.grouping.positions / 4 > lhs.rows;
-  if (widest <= kLineBits || Edge::kWidth == 1 || !reread) return widest;
-
-  int cache;
-  check(cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, context.device));
-  const int64_t lane_bytes = int64_t{16} * lhs.rows * (1 + Edge::kHasGate);
-  if (lane_bytes << kLineBits > 2 * cache) return widest;
-  int bits = widest;
-  while (bits > kLineBits && lane_bytes << bits > cache / 2) --bits;
-  return bits;
-}
-
-template <class Edge, class Reducer>
+template <class Reader, class Reducer>
 void launch_reduce(const ReduceArgs& args, const Context& context) {
-  using A = typename Edge::A;
+  using A = typename Reader::A;
+  constexpr int V = Reader::kWidth;
+  const Grouping& grouping = args.grouping;
   const int columns = args.terms.outer * args.terms.inner;
-  const bool may_split = args.grouping.positions > kChunk;
+  const bool may_split = grouping.positions > kChunk;
   Partials<A> partials{};
   if (may_split) {
-    const int64_t slots = 2 * args.grouping.blocks(), values = slots * Reducer::kOutputs * columns;
+    const int64_t slots = 2 * grouping.blocks(), values = slots * Reducer::kOutputs * columns;
     partials.values = context.workspace<A>(values + slots);
     partials.counts = reinterpret_cast<int32_t*>(partials.values + values);
   }
-  const Teams chunks(slab_bits<Edge>(args, columns, context), columns, args.grouping.chunks());
-  auto kernel = reduce_chunks<Edge, Reducer>;
-  if constexpr (std::is_same_v<typename Edge::Element, float> && Edge::kWidth == 4 &&
-                Edge::kCopies &&
-                (std::is_same_v<Reducer, Sum> || std::is_same_v<Reducer, Counted<Max>>)) {
-    const int v = getenv("GNN_V") ? atoi(getenv("GNN_V")) : 0;
-    if constexpr (!Edge::kHasGate) {
-      if (v == 1) kernel = reduce_chunks<Edge, Reducer, 4, 4>;
-      if (v == 2 && chunks.bits >= 3) kernel = reduce_chunks<Edge, Reducer, 8, 3>;
-      if (v == 3) kernel = reduce_chunks<Edge, Reducer, 2, 6>;
-    } else {
-      if (v == 1) kernel = reduce_chunks<Edge, Reducer, 2, 4>;
-      if (v == 2) kernel = reduce_chunks<Edge, Reducer, 4, 3>;
-      if (v == 3) kernel = reduce_chunks<Edge, Reducer, 2, 3>;
-    }
-  }
-  launch(kernel, chunks.grid(Edge::kWidth), context, args, chunks, partials);
+  int bits = team_bits(greater(columns / V, Reader::kInFlight));  // a finder for each in flight
+  if (V > 1) bits = cached_team_bits(bits, args.terms.message, grouping.positions, context.device);
+  const Teams chunks{bits, columns, static_cast<int>(grouping.chunks())};
+  launch_slabs(reduce_chunks<Reader, Reducer>, chunks.grid(), chunks.slabs(V), context, args,
+               chunks, partials);
   if (!may_split) return;
-  const Teams splits(team_bits(columns), columns, args.grouping.blocks());
-  launch(merge_chunks<typename Edge::Element, Reducer>, splits.grid(1), context, args, splits,
-         partials);
+  constexpr int kMerged = lesser(V, kVector<A>);
+  const Teams splits{team_bits(columns / kMerged), columns, grouping.blocks()};
+  launch_slabs(merge_chunks<typename Reader::Element, kMerged, Reducer>, splits.grid(),
+               splits.slabs(kMerged), context, args, splits, partials);
+}
+
+// Compiles only what the ops ask for, and leaner kernels for the plain copies that layers run on.
+template <class Reader, class Reducer>
+void choose_reduce(const ReduceArgs& args, const Context& context) {
+  using Bare = typename Reader::template With<Extras::kNone>;
+  using Weighted = typename Reader::template With<Extras::kWeights>;
+  constexpr bool kSums = std::is_same_v<Reducer, Sum>;
+  constexpr bool kScores = Reader::kCopies && sizeof(typename Reader::Element) >= 4;
+  const Operand &weight = args.terms.message.weight, &mask = args.terms.mask;
+  if constexpr ((Reader::kGated && !kSums) || (std::is_same_v<Reducer, Softmax> && !kScores)) {
+    throw std::logic_error("gnnlayers: no kernel for this message and reducer");
+  } else if constexpr (Reader::kGated && !Reader::kRivals) {
+    launch_reduce<Bare, Reducer>(args, context);
+  } else {
+    if constexpr (Reader::kCopies && Reader::kWidth > 1 && Reducer::kNarrow == 1) {
+      if (!mask.data && !weight.data) return launch_reduce<Bare, Reducer>(args, context);
+      if constexpr (kSums) {
+        if (!mask.data && !weight.outer_stride) return launch_reduce<Weighted, Sum>(args, context);
+      }
+    }
+    launch_reduce<Reader, Reducer>(args, context);
+  }
 }
 
 }  // namespace
@@ -221,20 +234,14 @@ void launch_reduce(const ReduceArgs& args, const Context& context) {
 void reduce(const ReduceArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
-  dispatch_dtype(args.terms.dtype, [&](auto element) {
-    using T = decltype(element);
-    dispatch_edge_value<T>(args.terms, Operand{}, [&](auto edge) {
+  const EdgeTerms& terms = args.terms;
+  const Message& rival = terms.gate.message;
+  const bool own_rival = args.keys && rival.lhs.index == args.keys && !rival.weight.data &&
+                         !terms.message.weight.data && !terms.mask.data;
+  dispatch_dtype(terms.dtype, [&](auto element) {
+    dispatch_reader<decltype(element), Gating::kPerGroup>(terms, {}, own_rival, [&](auto tag) {
       dispatch_reducer(args.reducer, [&](auto reducer) {
-        using Edge = decltype(edge);
-        using Reducer = decltype(reducer);
-        // Only what the ops ask for is compiled.
-        constexpr bool kScores = Edge::kCopies && sizeof(T) >= 4;
-        if constexpr ((Edge::kHasGate && !std::is_same_v<Reducer, Sum>) ||
-                      (std::is_same_v<Reducer, Softmax> && !kScores)) {
-          throw std::logic_error("gnnlayers: no kernel for this message and reducer");
-        } else {
-          launch_reduce<Edge, Reducer>(args, context);
-        }
+        choose_reduce<typename decltype(tag)::type, decltype(reducer)>(args, context);
       });
     });
   });

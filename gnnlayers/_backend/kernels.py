@@ -27,6 +27,8 @@ Read = tuple[Tensor, Tensor | None]
 Terms = tuple[list[Read | None], str, str, Read | None, Sequence[int]]
 # x and its index, y and its index, the weight [[types, [heads,]] k, n], and the bias.
 Product = tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor, Tensor | None]
+# The number of positions, the offsets, the work list, and perhaps each position's group.
+Groups = tuple[int, Tensor, Tensor, Tensor | None]
 # A sparse matrix's offsets, rows, columns and values, with None for what a kernel leaves alone.
 Matrix = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -45,7 +47,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An output on the device of `like`."""
-    out = like.new_empty(shape, dtype=dtype)
+    out = like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
     if out.is_cpu and modes.can_read(out) and out.nbytes >= _HUGE_BYTES:
         module_for("cpu").prefer_huge_pages(out.data_ptr(), out.nbytes)
     return out
@@ -89,11 +91,10 @@ def segment(sorted_keys: Tensor, offsets: Tensor, work: Tensor) -> None:
 def reduce(
     terms: Terms,
     reducer: str,
-    grouping: tuple[int, Tensor, Tensor],
+    grouping: Groups,
     outs: list[Tensor],
     empty_bound: float = 0,
 ) -> None:
-    """`grouping` is the number of positions, the offsets and the work list."""
     _call("reduce", outs[0], FLOATS[outs[0].dtype], terms, reducer, grouping, empty_bound, outs)
 
 
@@ -101,16 +102,19 @@ def map_edges(terms: Terms, dtype: torch.dtype, out: Tensor, summed: bool = Fals
     _call("map", out, FLOATS[dtype], terms, summed, out)
 
 
+def _multiply(name: str, out: Tensor, products: list[Product], ptr: Tensor | None) -> None:
+    dtype = out.dtype
+    _call(name, out, FLOATS[dtype], dtype is torch.float32 and modes.allows_tf32(), products, ptr)
+
+
 def typed_matmul(products: list[Product], ptr: Tensor | None) -> None:
     """Writes each product's y."""
-    y = products[0][2]
-    _call("typed_matmul", y, FLOATS[y.dtype], modes.allows_tf32(), products, ptr)
+    _multiply("typed_matmul", products[0][2], products, ptr)
 
 
 def weight_gradient(products: list[Product], ptr: Tensor | None) -> None:
     """Writes each product's weight and bias."""
-    weight = products[0][4]
-    _call("weight_gradient", weight, FLOATS[weight.dtype], modes.allows_tf32(), products, ptr)
+    _multiply("weight_gradient", products[0][4], products, ptr)
 
 
 def product_pattern(a: Matrix, b: Matrix, c: Matrix, width: int) -> None:

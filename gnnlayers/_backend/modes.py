@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 Built = TypeVar("Built")
 
@@ -17,29 +18,30 @@ any_autocast = torch._C._is_any_autocast_enabled
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_stream_is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+# Bound once, since every call asks these several times.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_jit_trace = torch._C._get_tracing_state
+_functorch_is_active = torch._C._are_functorch_transforms_active
 
 
 def is_traced() -> bool:
     """Whether something records or intercepts ops, to which a bare kernel call is invisible."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-    )
+    return is_compiling() or _dispatch_modes() > 0 or _jit_trace() is not None
 
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _functorch_is_active() or forward_ad._current_level >= 0
 
 
 def is_eager() -> bool:
     """Neither traced nor transformed."""
-    return not is_traced() and not is_transformed()
+    return not (is_traced() or _functorch_is_active() or forward_ad._current_level >= 0)
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and _stream_is_capturing()
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -47,7 +49,7 @@ def can_read(tensor: Tensor) -> bool:
     return (
         not is_traced()
         and type(tensor) in PLAIN
-        and (tensor.is_cpu or not (tensor.is_meta or is_capturing(tensor.device)))
+        and (not _stream_is_capturing() if tensor.is_cuda else not tensor.is_meta)
     )
 
 
@@ -58,7 +60,7 @@ def can_keep(tensor: Tensor) -> bool:
 
 def outside_inference(build: Callable[[], Built]) -> Built:
     """`build()`, such that what is kept while validating can serve training too."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+    if is_compiling() or not torch.is_inference_mode_enabled():
         return build()
     with torch.inference_mode(False), torch.no_grad():
         return build()

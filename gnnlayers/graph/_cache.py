@@ -48,10 +48,12 @@ def _stamp(tensor: Tensor) -> Hashable | None:
     version = None if tensor.is_inference() else tensor._version
     if tensor.layout != torch.strided:
         return version
-    digest = kernels.checksum(tensor) if tensor.is_cpu else None
-    if digest is None and (version is None or tensor.is_cpu):
+    if tensor.is_cpu:
+        digest = kernels.checksum(tensor)  # of the values in their order, wherever they lie
+        return None if digest is None else (version, digest, tensor.shape, tensor.dtype)
+    if version is None:
         return None
-    return version, digest, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return version, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def cached(
@@ -68,7 +70,9 @@ def cached(
     """
     if not modes.is_eager() or not _enabled or modes.is_capturing(device):
         return build(*tensors, *arguments)
-    stamps = [_stamp(tensor) for tensor in tensors if tensor is not None]
+    stamps = []
+    for tensor in tensors:
+        stamps.append(() if tensor is None else _stamp(tensor))
 
     # An entry serves the stream that built it, since another might read it unfinished.
     stream = modes.current_stream(device.index) if device.type == "cuda" else 0

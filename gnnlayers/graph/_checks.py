@@ -31,8 +31,9 @@ def check_shape(name: str, value: Tensor, shape: Sequence[int | None]) -> None:
     """None in `shape` allows any size."""
     sizes = value.shape
     fits = len(sizes) == len(shape)
-    for axis, wanted in enumerate(shape):
-        fits = fits and (wanted is None or wanted == sizes[axis])
+    for size, wanted in zip(sizes, shape):  # noqa: B905
+        if wanted is not None and wanted != size:
+            fits = False
     if not fits:
         expected = ", ".join(["*" if size is None else str(size) for size in shape])
         raise ValueError(f"{name} must have shape [{expected}], got {list(value.shape)}")
@@ -173,8 +174,10 @@ def checked_ptr(
 
     `of` names the argument that gave the number of segments.
     """
-    ptr = as_index(name, ptr, (None,))
-    if ptr.shape[0] != segments + 1:
+    usual = type(ptr) is Tensor and ptr.dtype == torch.int64 and ptr.layout == torch.strided
+    if not (usual and ptr.dim() == 1):
+        ptr = as_index(name, ptr, (None,))
+    if ptr.numel() != segments + 1:
         raise ValueError(
             f"{name} must have {segments + 1} entries, since {of} gives {segments} segments, "
             f"got {ptr.shape[0]}"

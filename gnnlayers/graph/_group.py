@@ -101,10 +101,10 @@ class Pairs(NamedTuple):
 
 
 def find_pairs(
-    node: Tensor, nodes: int, relation: Tensor, relations: int
+    node: Tensor, nodes: int, relation: Tensor, relations: int, *, exact: bool = False
 ) -> tuple[Pairs, Tensor, Grouping]:
-    """The pairs, and what `group(pairs.of_edge)` would give. Syncs once if it may."""
-    readable, edges = modes.can_read(node), node.shape[0]
+    """The pairs, and what `group(pairs.of_edge)` would give. Syncs once if it may or `exact`."""
+    readable, edges = exact or modes.can_read(node), node.shape[0]
     wide = not readable or nodes * relations > kernels.MOST_ROWS
     keys = (relation.long() if wide else relation) * nodes + node
     keys, order = sort(torch.where((node | relation) < 0, -1, keys), nodes * relations)

@@ -44,9 +44,9 @@ class Edges(NamedTuple):
         return Edges(sizes, [None, index, *grouping, keys])
 
     @staticmethod
-    def ungrouped(index: Tensor, rows: int, mask: Tensor | None = None) -> "Edges":
+    def ungrouped(index: Tensor, rows: int) -> "Edges":
         """Edges with one further side, which is sorted anew if something is reduced onto it."""
-        return Edges([index.shape[0], rows], [mask, index, None, None, None, None])
+        return Edges([index.shape[0], rows], [None, index, None, None, None, None])
 
     @property
     def mask(self) -> Tensor | None:
@@ -62,7 +62,7 @@ class Edges(NamedTuple):
         """Each side's index."""
         return [None, *self.tensors[1 :: 3 + len(self.sizes)]]
 
-    def grouped_by(self, side: int) -> tuple[tuple[int, Tensor, Tensor], list[Any]]:
+    def grouped_by(self, side: int) -> tuple[kernels.Groups, list[Any]]:
         """The side's grouping as the reduce kernel takes it, and each side's index in its order."""
         start = self._start(side)
         order, offsets, work, *indices = self.tensors[start + 1 : start + 3 + len(self.sizes)]
@@ -70,7 +70,7 @@ class Edges(NamedTuple):
             # An exported program may be differentiated with respect to more than it was traced for.
             order, offsets, work = group(self.tensors[start], self.sizes[side])[1]
             indices = [index.index_select(0, order) for index in self.indices()[1:]]
-        return (self.sizes[0], offsets, work), [order, *indices]
+        return (self.sizes[0], offsets, work, indices[side - 1]), [order, *indices]
 
 
 class Groupings:

@@ -90,7 +90,7 @@ def checked_weight(edge_weight: Any, edges: int, device: torch.device) -> Tensor
         return None
     check_tensor("edge_weight", edge_weight, device)
     if edge_weight.dim() == 2 and edge_weight.shape[1] == 1:
-        edge_weight = edge_weight[:, 0]
+        edge_weight = edge_weight.squeeze(1)
     check_shape("edge_weight", edge_weight, (edges,))
     if edge_weight.is_complex():
         raise ValueError(f"edge_weight must be real, got {edge_weight.dtype}")

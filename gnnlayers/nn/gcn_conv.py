@@ -11,6 +11,7 @@ from gnnlayers._backend.kernels import accumulator
 from gnnlayers._backend.modes import outside_inference
 from gnnlayers.graph import Graph
 from gnnlayers.nn._neighbour_conv import NeighbourConv, checked_weight, for_pyg
+from gnnlayers.ops._bias import with_bias
 
 __all__ = ["GCNConv"]
 
@@ -50,7 +51,7 @@ class GCNConv(NeighbourConv, torch_geometric.nn.GCNConv):
         if not normalize:
             out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight))
             out = out if weight is None else out.to(x.dtype)
-            return out if self.bias is None else out + self.bias
+            return out if self.bias is None else with_bias(out.add, self.bias, out)
 
         wide = accumulator(rows.dtype)
         weight = None if weight is None else weight.to(wide)
@@ -61,7 +62,9 @@ class GCNConv(NeighbourConv, torch_geometric.nn.GCNConv):
         # The target's factor is not negative, so it can follow any of the reducers.
         out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight, scale))
         scale = scale.to(x.dtype).view(-1, *[1] * (out.dim() - 1 - self.node_dim % out.dim()))
-        return out * scale if self.bias is None else torch.addcmul(self.bias, out, scale)
+        if self.bias is None:
+            return out * scale
+        return with_bias(lambda bias: bias.addcmul(out, scale), self.bias, out)
 
     def _cached(self, x: Tensor, edge_index: Any, edge_weight: Any, dtype: torch.dtype) -> Any:
         """The normalised edges of the first call, in PyG's form, which its code may read too."""

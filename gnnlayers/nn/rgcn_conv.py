@@ -12,6 +12,7 @@ from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import grouped_index, relational_graph
 from gnnlayers.graph._checks import check_tensor
 from gnnlayers.nn._pyg import DropInConv
+from gnnlayers.ops._bias import with_bias
 from gnnlayers.ops._checks import autocast, check_factor, check_float
 from gnnlayers.ops._edges import gather_rows
 from gnnlayers.ops._relational import RelationalSum
@@ -113,7 +114,9 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
             return out if bias is None else out + bias
         if target is not None and target.is_floating_point():
             rows = autocast(target)
-            return out + (rows @ root if bias is None else torch.addmm(bias, rows, root))
+            if bias is None:
+                return out + rows @ root
+            return out + with_bias(lambda bias: bias.addmm(rows, root), bias, rows)
         if target is not None:
             own = gather_rows(
                 root, *grouped_index("x", target, (None,), root.shape[0], root.device)

@@ -1,5 +1,7 @@
 """`SAGEConv`."""
 
+from functools import partial
+
 import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
@@ -15,6 +17,8 @@ from gnnlayers.nn._neighbour_conv import (
     for_pyg,
 )
 from gnnlayers.nn._pyg import is_bare_linear
+from gnnlayers.ops._bias import with_bias
+from gnnlayers.ops._checks import autocast, check_factor
 from gnnlayers.ops._neighbours import Neighbours
 
 __all__ = ["SAGEConv"]
@@ -53,32 +57,39 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         neighbours, rows = self._neighbours((source, target), edge_index, size)
         weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
 
-        out = self._mapped_neighbours(neighbours, rows, weight)
-        if self.root_weight and target is not None:
-            out = self._add_root(out, target)
+        if target is not None and self._adds_in_place(rows, target, neighbours):
+            out = self._accumulated(neighbours, rows, weight, target)
+        else:
+            out = self.lin_l(self._nodes_back(neighbours.reduce(rows, self._reducer(), weight)))
+            if self.root_weight and target is not None:
+                out = out + self.lin_r(target)
         return functional.normalize(out, dim=-1) if self.normalize else out
 
-    def _mapped_neighbours(
-        self, neighbours: Neighbours, x: Tensor, weight: Tensor | None
-    ) -> Tensor:
-        lin, reducer = self.lin_l, self._reducer()
-        linear = reducer in ("sum", "mean") and self.node_dim == -2 and is_bare_linear(lin)
-        if not linear or 2 * lin.out_channels > x.shape[-1] or x.shape[0] > neighbours.num_targets:
-            return lin(self._nodes_back(neighbours.reduce(x, reducer, weight)))
-        # Narrowing first leaves the edges much less to carry.
-        out = self._nodes_back(neighbours.reduce(functional.linear(x, lin.weight), reducer, weight))
-        return out if lin.bias is None else out + lin.bias.to(out.dtype)
-
-    def _add_root(self, out: Tensor, target: Tensor) -> Tensor:
-        # Nothing else has seen `out`, so the product can add to it and save a pass over memory.
-        if (
-            modes.is_eager()
-            and not modes.any_autocast()
-            and target.dim() == out.dim() == 2
-            and target.shape[0] == out.shape[0]
+    def _adds_in_place(self, x: Tensor, target: Tensor, neighbours: Neighbours) -> bool:
+        """Whether nothing can tell if the two linear maps' weights are used directly."""
+        return (
+            self.root_weight
+            and not modes.is_transformed()
+            and x.dim() == target.dim() == 2
+            and self.node_dim % 2 == 0
+            and target.shape[0] == neighbours.num_targets
             and is_bare_linear(self.lin_l)
             and is_bare_linear(self.lin_r)
             and self.lin_r.bias is None
+        )
+
+    def _accumulated(
+        self, neighbours: Neighbours, x: Tensor, weight: Tensor | None, target: Tensor
+    ) -> Tensor:
+        left, right, reducer = self.lin_l.weight, self.lin_r.weight, self._reducer()
+        check_factor("x", x, (None, left.shape[1]), left)
+        check_factor("x", target, (None, right.shape[1]), right)
+        # The root term comes first, so that a GPU is busy while the host groups a new graph.
+        out = with_bias(partial(functional.linear, target, right), self.lin_l.bias, target)
+        if (
+            reducer in ("sum", "mean")
+            and 2 * x.shape[0] * left.shape[0] <= out.shape[0] * x.shape[1]
         ):
-            return out.addmm_(target, self.lin_r.weight.T)
-        return out + self.lin_r(target)
+            # Narrowing first leaves the edges much less to carry.
+            return out.add_(neighbours.reduce(functional.linear(x, left), reducer, weight))
+        return out.addmm_(autocast(neighbours.reduce(x, reducer, weight)), autocast(left).T)

@@ -51,7 +51,7 @@ def broadcast(
         full[-1] = 1
     out = out.reshape(out.shape[0], *[full[axis] for axis in order])
     out = out.permute(0, *[order.index(axis) + 1 for axis in range(count)]).contiguous()
-    return out[:, 0] if lhs.dim() == rhs.dim() == 1 else out
+    return out.squeeze(1) if lhs.dim() == rhs.dim() == 1 else out
 
 
 def _size(sizes: list[int], axes: list[int]) -> int:

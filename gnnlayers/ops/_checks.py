@@ -32,16 +32,19 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def check_float(
-    name: str, value: Any, shape: Sequence[int | None], device: torch.device | None = None
+    name: str, value: Any, shape: Sequence[int | None] | None, device: torch.device | None = None
 ) -> None:
     check_tensor(name, value, device)
     if value.dtype not in FLOATS:
         raise ValueError(f"{name} must be float16, bfloat16, float32 or float64, got {value.dtype}")
-    check_shape(name, value, shape)
+    if shape is not None:
+        check_shape(name, value, shape)
 
 
-def check_factor(name: str, value: Any, shape: Sequence[int | None], like: Tensor | None) -> None:
-    """Checks an operand of a matrix product with `like`."""
+def check_factor(
+    name: str, value: Any, shape: Sequence[int | None] | None, like: Tensor | None
+) -> None:
+    """Checks an operand that is to meet `like` in a product or a message."""
     check_float(name, value, shape, None if like is None else like.device)
     if like is None or value.dtype == like.dtype:
         return
@@ -53,15 +56,16 @@ def as_factor(
     name: str, value: Any, shape: Sequence[int | None], like: Tensor | None = None
 ) -> Tensor:
     check_factor(name, value, shape, like)
-    return autocast(value)
+    return autocast(value) if modes.any_autocast() else value
 
 
 def as_rows(name: str, value: Any, rows: int | None = None, like: Tensor | None = None) -> Tensor:
-    """Checks a floating-point tensor [rows, *], which is to meet `like` in one message."""
-    check_tensor(name, value)
+    """Checks a floating-point tensor [rows, *]."""
+    check_factor(name, value, None, like)
     if value.dim() == 0:
         raise ValueError(f"{name} must have a first axis, got a scalar")
-    check_factor(name, value, (rows, *value.shape[1:]), like)
+    if rows is not None and value.shape[0] != rows:
+        check_shape(name, value, (rows, *value.shape[1:]))
     return value
 
 

@@ -240,7 +240,7 @@ def _partials(call: Call, sides: Sequence[int], saved: Saved) -> list[Tensor | N
         dots = _dots(call)
         if sides[2] != EDGE:
             by_edge = Message("copy", Operand(dots[..., None], EDGE))
-            dots = reduce_edges(call.edges, by_edge, sides[2])[..., 0]
+            dots = reduce_edges(call.edges, by_edge, sides[2]).squeeze(-1)
         result[2] = dots.sum_to_size(shapes[2])
     return result
 

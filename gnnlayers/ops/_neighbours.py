@@ -41,7 +41,9 @@ class Neighbours:
         edges, weight, side = self._edges(x), edge_weight, EDGE
         if source_weight is not None and edge_weight is not None:
             factors = Operand(edge_weight[:, None], EDGE), Operand(source_weight[:, None], _SOURCE)
-            weight = reduce_edges(self._edges(source_weight), Message("mul", *factors), EDGE)[:, 0]
+            weight = reduce_edges(
+                self._edges(source_weight), Message("mul", *factors), EDGE
+            ).squeeze(1)
         elif source_weight is not None:
             weight, side = source_weight, _SOURCE
         # Leading batch axes arrive here as strided ones, which the kernel reads in place.
@@ -95,7 +97,7 @@ class Neighbours:
         if weight is None:
             weight = groupings.indices["source"].new_ones(1, dtype=dtype).expand(self.num_edges)
         message = Message("copy", Operand(weight[:, None], EDGE))
-        return _inverse_root(reduce_edges(self._edges(), message, _TARGET)[:, 0])
+        return _inverse_root(reduce_edges(self._edges(), message, _TARGET).squeeze(1))
 
 
 def _weighting(weight: Tensor | None, side: int, like: Tensor) -> Operand | None:

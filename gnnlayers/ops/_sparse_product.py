@@ -40,9 +40,13 @@ class _Width(NamedTuple):
 
 
 class _FindPattern(Op[_Width]):
-    """The patterns of a and b -> that of their product. It syncs, so is never traced."""
+    """The patterns of a and b -> that of their product. It reads its size back."""
 
     differentiable = False
+
+    def allocate(self, values: Tensors, indices: Tensors, options: _Width) -> list[Tensor]:
+        offsets, entries = values[0], torch.library.get_ctx().new_dynamic_size()
+        return [offsets.new_empty(size) for size in (offsets.shape[0], entries, entries)]
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Width) -> list[Tensor]:
         a: Any = *values[:3], None

@@ -64,17 +64,17 @@ class _Products(Op[_ProductOptions]):
         outs = self.allocate(values, indices, options)
         gather, scatter, order = indices[0], indices[4], indices[5]
         if order is None:
-            products = [
-                (values[3 * i], gather, out, scatter, values[3 * i + 1], values[3 * i + 2])
-                for i, out in enumerate(outs)
-            ]
+            products = []
+            for i, out in enumerate(outs):
+                x, weight, bias = values[3 * i : 3 * i + 3]
+                products.append((x, gather, out, scatter, weight, bias))
             kernels.typed_matmul(products, values[-1])
             return outs
         # Several positions meet in a row, and are summed in a fixed order.
         x, weight, bias, ptr = values
         terms = kernels.empty(x, order.shape[0], outs[0].shape[1])
         kernels.typed_matmul([(x, gather, terms, None, weight, bias)], ptr)
-        rows, grouping = (terms, order), (terms.shape[0], indices[6], indices[7])
+        rows, grouping = (terms, order), (terms.shape[0], indices[6], indices[7], None)
         message: kernels.Terms = [rows, None, None, None], "copy", "", None, terms.shape[1:]
         kernels.reduce(message, "sum", grouping, outs)
         return outs
@@ -206,6 +206,7 @@ class _Gradients(Op[_GradientOptions]):
 
 _products = _Products("typed_matmul", _ProductOptions)
 _gradients = _Gradients("weight_gradient", _GradientOptions)
+_IN_ORDER = _flatten(_OWN, _OWN), _ProductOptions(0)
 
 
 def typed_matmul(
@@ -217,6 +218,8 @@ def typed_matmul(
     gather: Rows = _OWN,
     scatter: Rows = _OWN,
 ) -> Tensor:
+    if gather.rows is None and scatter.rows is None:
+        return _products([x, weight, bias, ptr], *_IN_ORDER)[0]
     options = _ProductOptions(scatter.size)
     return _products([x, weight, bias, ptr], _flatten(gather, scatter), options)[0]
 
@@ -232,4 +235,4 @@ def multiply_each(factors: Sequence[tuple[Tensor, Tensor, Tensor | None]]) -> li
     if not factors:
         return []
     values = [tensor for factor in factors for tensor in factor]
-    return list(_products([*values, None], _flatten(_OWN, _OWN), _ProductOptions(0)))
+    return list(_products([*values, None], *_IN_ORDER))

@@ -56,14 +56,14 @@ def _live(edges: _Edges, side: str) -> Tensor:
 
 def _merge(rows: Tensor, columns: Tensor, height: int, width: int) -> tuple[Pattern, Edges]:
     """The distinct entries, and the edges with each one's entry as their side 1."""
-    pairs, keys, grouping = find_pairs(columns, width, rows, height)
+    pairs, keys, grouping = find_pairs(columns, width, rows, height, exact=True)
     return Pattern(pairs.ptr, pairs.relation, pairs.node), Edges.of_index(
         pairs.of_edge, keys, grouping
     )
 
 
 def _add_up(entries: Edges, weights: Tensor) -> Tensor:
-    return reduce_edges(entries, Message("copy", Operand(weights[:, None], EDGE)), 1)[:, 0]
+    return reduce_edges(entries, Message("copy", Operand(weights[:, None], EDGE)), 1).squeeze(1)
 
 
 def _matrix(edges: _Edges, weights: Tensor, height: int) -> tuple[Pattern, Tensor]:
@@ -75,11 +75,14 @@ def _matrix(edges: _Edges, weights: Tensor, height: int) -> tuple[Pattern, Tenso
         offsets = groupings.grouped("source")[1].offsets
         return Pattern(offsets, indices["source"], indices["target"]), weights
 
-    def build() -> tuple[Pattern, Edges]:
-        return _merge(_live(edges, "source"), indices["target"], height, groupings.sizes["target"])
+    def build() -> tuple[Pattern, Edges | None]:
+        rows, columns = _live(edges, "source"), indices["target"]
+        pattern, entries = _merge(rows, columns, height, groupings.sizes["target"])
+        as_given = torch.equal(pattern.rows, rows) and torch.equal(pattern.columns, columns)
+        return pattern, None if as_given else entries
 
     pattern, entries = groupings.part("matrix", build) if mask is None else build()
-    return pattern, _add_up(entries, weights)
+    return pattern, weights if entries is None else _add_up(entries, weights)
 
 
 @torch.compiler.disable
@@ -156,9 +159,10 @@ def csrmask(a: Graph | Tensor, a_weights: Tensor, b: Graph | Tensor) -> Tensor:
     width = _common_size("the targets of a and b", [(a, known, 1), (b, asked, 1)])
     pattern, values = _matrix(known, a_weights, height)
 
-    wanted = asked[0].indices["source"].long() * width + asked[0].indices["target"]
+    rows, columns = _live(asked, "source"), asked[0].indices["target"]
+    wanted = torch.where((rows | columns) < 0, -1, rows.long() * width + columns)
     beyond = wanted.new_full((1,), height * width)
     keys = torch.cat([pattern.rows.long() * width + pattern.columns, beyond])
     places = torch.searchsorted(keys, wanted, out_int32=True)
-    edges = Edges.ungrouped(places.masked_fill(keys[places] != wanted, -1), len(values), asked[1])
-    return reduce_edges(edges, Message("copy", Operand(values[:, None], 1)), EDGE)[:, 0]
+    edges = Edges.ungrouped(places.masked_fill(keys[places] != wanted, -1), len(values))
+    return reduce_edges(edges, Message("copy", Operand(values[:, None], 1)), EDGE).squeeze(1)

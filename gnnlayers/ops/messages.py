@@ -70,9 +70,12 @@ def gspmm(
         message = Message(op, Operand(lhs, _SOURCE), Operand(rhs, EDGE))
         if op in ("mul", "div") and rhs.shape[-1] != shape[-1]:
             # One number for each edge and head is a weight, which the kernel reads only once.
-            weight = rhs[..., 0].to(accumulator(rhs.dtype))
-            weighting = Operand(weight if op == "mul" else weight.reciprocal(), EDGE)
-            message = Message("copy", message.lhs, None, weighting)
+            weight = rhs.squeeze(-1).to(accumulator(rhs.dtype))
+            if op == "div":
+                if mask is not None:  # a masked edge's 0 would make its gradient NaN
+                    weight = weight.where(mask if weight.dim() == 1 else mask[:, None], 1)
+                weight = weight.reciprocal()
+            message = Message("copy", message.lhs, None, Operand(weight, EDGE))
         return reduce_edges(edges, message, _TARGET, reduce_op, shape=shape)
 
     if lhs is None or rhs is None:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.kernels import accumulator
+from gnnlayers._backend.modules import SERVED
+from gnnlayers.graph._cache import cached
 from gnnlayers.graph._sparse import as_matrix, pattern_of
 from gnnlayers.ops._broadcast import flat_rows
 from gnnlayers.ops._checks import as_factor, as_rows, autocast, check_choice, check_factor
@@ -38,6 +42,37 @@ def _multiply(sparse: Any, name: str, dense: Any, reducer: str, mul: str) -> Ten
     return flat_rows(dense, run)
 
 
+def _layout(sparse: Tensor) -> Any:
+    pattern = pattern_of("sparse", as_matrix("sparse", sparse))
+    return pattern.edges({"target": True, "source": False}, None).grouped_by(_ROW)
+
+
+def _multiply_directly(sparse: Any, dense: Any) -> Tensor | None:
+    """A GPU's float32 product without gradients, at half of the general route's host time, which
+    on a graph of a million edges is longer than the kernel's. None for any other call."""
+    if not (
+        modes.is_eager()
+        and type(sparse) is type(dense) is Tensor
+        and dense.is_cuda  # the CPU checks the indices at each call
+        and sparse.layout == torch.sparse_csr
+        and dense.layout == torch.strided
+        and sparse.dtype == dense.dtype == torch.float32
+        and (device := dense.device) == sparse.device
+        and device in SERVED
+        and len(shape := dense.shape) == len(size := sparse.shape) == 2
+        and size[1] == shape[0]
+        and not ((sparse.requires_grad or dense.requires_grad) and torch.is_grad_enabled())
+        and not modes.any_autocast()
+        and modes.has_storage(dense)
+    ):
+        return None
+    grouping, rows_of = cached(_layout, [sparse], device=device)
+    reads = [(dense, rows_of[_COLUMN]), None, (sparse.values(), rows_of[EDGE]), None]
+    out = dense.new_empty(size[0], shape[1])
+    kernels.reduce((reads, "copy", "", None, (shape[1],)), "sum", grouping, [out])
+    return out
+
+
 def sparse_matmul(sparse: Tensor, dense: Tensor) -> Tensor:
     """`sparse @ dense`. The gradient of `sparse` has its layout and its pattern.
 
@@ -49,7 +84,8 @@ def sparse_matmul(sparse: Tensor, dense: Tensor) -> Tensor:
     >>> sparse_matmul(sparse, torch.tensor([[1.0], [10]])).tolist()
     [[21.0], [30.0]]
     """
-    return _multiply(sparse, "dense", dense, "sum", "mul")
+    out = _multiply_directly(sparse, dense)
+    return _multiply(sparse, "dense", dense, "sum", "mul") if out is None else out
 
 
 def generalized_spmm(sparse: Tensor, input: Tensor, sum: str = "add", mul: str = "mul") -> Tensor:

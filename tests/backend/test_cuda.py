@@ -1,14 +1,12 @@
 """Streams, syncs, capture, devices and repeatability."""
 
-import contextlib
-
 import pytest
 import torch
 
 from gnnlayers import Graph, nn
 from gnnlayers.ops import grouped_matmul, segment_matmul
 
-from support import assert_near, awkward_graph, leaf, needs_cuda, ptr_of
+from support import assert_near, awkward_graph, leaf, needs_cuda, no_syncs, ptr_of
 
 
 def step(layer, x, *args, **keywords):
@@ -18,15 +16,6 @@ def step(layer, x, *args, **keywords):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-@contextlib.contextmanager
-def no_syncs():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("aggr", ["mean", "max"])
@@ -83,7 +72,6 @@ def test_everything_runs_on_the_current_stream():
 
 
 @needs_cuda
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_prepared_graph_and_a_ptr_never_sync():
     edge_index, edge_type = awkward_graph("cuda")
     graph, x = Graph(edge_index, 40, edge_type).prepare(), leaf(40, 8, device="cuda")

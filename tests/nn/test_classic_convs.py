@@ -242,6 +242,24 @@ def test_half_types_and_autocast(device, name):
         assert_near(out, expected)
 
 
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_the_bias_gradient_of_many_rows(device, name, monkeypatch):
+    monkeypatch.setattr("gnnlayers.ops._bias._LEAST_ELEMENTS", 0)
+    edge_index, x = awkward_graph(device, 9, 9, hub=4)[0], double(9, 8, device=device)
+    assert_as_pyg(name, device, {}, x, edge_index)
+    assert_as_pyg(name, device, {}, x.detach(), edge_index)
+    conv = build(nn, name).to(device, torch.float64)
+    bias = conv.bias if name == "GCNConv" else conv.lin_l.bias
+    assert_differentiable_twice(lambda x, _: conv(x, edge_index).tanh_(), x, bias)
+    conv.float()
+    with torch.autocast(device, torch.bfloat16):
+        conv(x.float(), edge_index).sum().backward()
+    assert bias.grad.tolist() == [9] * 6
+    conv.bfloat16().zero_grad()
+    conv(torch.ones(5000, 8).to(bias), edge_index).sum().backward()
+    assert bias.grad.tolist() == [4992] * 6
+
+
 @pytest.mark.parametrize("nodes", [0, 3])
 @pytest.mark.parametrize("name", NAMES)
 def test_no_edges(device, name, nodes):

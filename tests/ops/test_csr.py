@@ -4,11 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from gnnlayers import Graph
 from gnnlayers.ops import csrmask, csrmm, csrsum
 
-from support import assert_differentiable_twice, assert_matches_formula, largest_output, leaf
+from support import (
+    assert_differentiable_twice,
+    assert_matches_formula,
+    largest_output,
+    leaf,
+    opcheck_calls,
+)
 
 
 def random_graph(device, height, width, edges, hubs=False):
@@ -104,6 +111,14 @@ def test_memory_does_not_follow_the_partial_products(device):
     assert largest_output(lambda: csrmm(full, weights, full, weights)[1].sum().backward()) < 50_000
 
 
+def test_a_dispatch_mode_changes_nothing(device):
+    a, b = random_graph(device, 5, 5, 40), random_graph(device, 5, 5, 30)
+    with FlopCounterMode(display=False):
+        check_product(a, b, torch.float32)
+        total, _ = csrsum([a], [torch.ones(40, device=device)])
+    assert torch.equal(total.edge_index, dense(a).nonzero().T)
+
+
 def test_inferred_sizes_grow_to_fit(device):
     a, b = torch.tensor([[0], [1]], device=device), torch.tensor([[1, 3], [4, 0]], device=device)
     ones = torch.ones(2, device=device)
@@ -153,3 +168,9 @@ def test_csrsum_and_csrmask(device, dtype):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(random_graph("cpu", 2, 3, 4), torch.ones(4))
+
+
+def test_opcheck(device):
+    graph, weights = random_graph(device, 5, 5, 12), leaf(12, device=device)
+    names = opcheck_calls(lambda: csrmm(graph, weights, graph, weights)[1].sum().backward())
+    assert {"product_pattern", "sparse_product"} <= names

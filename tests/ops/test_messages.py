@@ -194,6 +194,39 @@ def test_a_broadcast_operand_is_never_expanded(device, op, reducer, shape):
     )
 
 
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_masked_edge_may_divide_by_zero(device, width):
+    keep = torch.tensor([True, False], device=device)
+    graph = Graph(torch.zeros(2, 2, dtype=torch.long, device=device)).masked(keep)
+    w = torch.tensor([[2.0], [0]], device=device, requires_grad=True)
+    gspmm(graph, "div", "sum", torch.ones(1, width, device=device), w).mean().backward()
+    assert w.grad.tolist() == [[-0.25], [0]]
+
+
+def test_more_columns_than_one_launch_has_slabs(device):
+    edge_index, x = (
+        torch.tensor([[0, 1], [1, 1]], device=device),
+        leaf(2, 2**21 + 33, device=device),
+    )
+    assert_matches_formula(
+        lambda x: gspmm(edge_index, "copy_rhs", "sum", None, x)[1], lambda x: x.sum(0), x
+    )
+
+
+@pytest.mark.parametrize("op", ["mul", "dot"])
+def test_rows_that_are_gathered_a_narrow_slab_at_a_time(device, op):
+    """On a GPU, they are too many for its cache at their full width."""
+    edge_index = torch.randint(2**17, (2, 2**19 + 77)).to(device)
+    x, some = torch.randn(2**17, 72, device=device), slice(None, None, 1001)
+    source, target = edge_index[:, some]
+    assert_near(gsddmm(edge_index, op, x, x)[some], combine(op, x[source].double(), x[target]))
+    if op == "mul":
+        assert_near(
+            gspmm(edge_index, "copy_lhs", "sum", x, None),
+            scatter(x[edge_index[0]], edge_index[1], 0, len(x)),
+        )
+
+
 def test_strided_operands(device, dtype):
     graph = small_graph(device)
     function, formula = spmm_pair(graph, "mul", "max")

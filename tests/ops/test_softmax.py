@@ -16,6 +16,7 @@ from support import (
     leaf,
     opcheck_calls,
     ptr_of,
+    reference_route,
 )
 
 INF = torch.inf
@@ -44,7 +45,6 @@ def test_edge_softmax_matches_the_formula_and_pyg(device, dtype, norm_by, shape)
         )
 
 
-@pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("subset", [False, True])
 def test_masks_subsets_and_second_gradients(device, subset):
     edge_index, _ = awkward_graph(device, 6, 6, hub=4)
@@ -53,7 +53,10 @@ def test_masks_subsets_and_second_gradients(device, subset):
     eids = torch.randperm(len(index))[:15].to(device) if subset else None
     index = index[eids] if subset else index
     x = leaf(len(index), 3, device=device, dtype=torch.float64)
-    assert_matches_formula(lambda x: edge_softmax(graph, x, eids), lambda x: by_group(x, index), x)
+    functions = lambda x: edge_softmax(graph, x, eids), lambda x: by_group(x, index)
+    assert_matches_formula(*functions, x)
+    with reference_route():
+        assert_matches_formula(*functions, x)
     assert_differentiable_twice(lambda x: edge_softmax(graph, x, eids), x)
 
 

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from gnnlayers.graph import _checks
 from gnnlayers.ops import generalized_spmm, masked_matmul, sparse_matmul
@@ -53,6 +54,16 @@ def test_sparse_matmul_matches_the_dense_product(device, dtype, sparse, shape):
     assert_matches_formula(function, formula, *inputs)
     if dtype == torch.float64:
         assert_differentiable_twice(function, *inputs)
+
+
+def test_a_product_without_gradients_is_the_same(device, sparse):
+    matrix = sparse(pattern(device)[0] * torch.randn(6, 300, device=device))
+    for x in (torch.randn(300, 32, device=device), torch.randn(7, 300, device=device).T):
+        for _ in range(2):
+            matrix.values().mul_(2)
+            assert_near(sparse_matmul(matrix, x), matrix.to_dense().double() @ x.double())
+    with pytest.raises(ValueError, match=r"dense must have shape \[300, 7\]"):
+        sparse_matmul(matrix, x[1:])
 
 
 def test_a_sparse_gradient_keeps_the_layout_and_the_pattern(device, sparse):
@@ -168,6 +179,16 @@ def test_a_matrix_that_is_overwritten_in_place(device, sparse):
     matrix = sparse(eye)
     assert sparse_matmul(matrix, x).tolist() == [1, 10]
     assert sparse_matmul(matrix.copy_(sparse(eye.flip(0))), x).tolist() == [10, 1]
+
+
+def test_a_dispatch_mode_changes_nothing(device, sparse):
+    matrix, x = sparse(pattern(device, 9)[0].float()), leaf(9, 4, device=device)
+    with FlopCounterMode(display=False):
+        assert_matches_formula(
+            lambda x: sparse_matmul(masked_matmul(x[:6], x.T, matrix), x),
+            lambda x: (x[:6] @ x.T * matrix.to_dense()) @ x,
+            x,
+        )
 
 
 def test_no_entries(device, sparse):

@@ -1,6 +1,8 @@
 import gzip
 
 import pytest
+import torch
+from torch_geometric.data import Data
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +40,16 @@ def tiny_aifb(tmp_path):
     }.items():
         lines = ["\t".join(row) for row in [("person", "label_affiliation"), *part]]
         (raw / f"{name}.tsv").write_text("\n".join(lines))
+
+
+@pytest.fixture
+def tiny_cora(tmp_path, monkeypatch):
+    """Stands in for Cora's files: two rings of nodes, whose features give away their ring."""
+    raw = tmp_path / "data" / "Cora" / "raw"
+    raw.mkdir(parents=True)
+    for name in ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index"):
+        (raw / f"ind.cora.{name}").touch()
+    nodes = torch.arange(12)
+    masks = {f"{split}_mask": nodes // 4 == i for i, split in enumerate(("train", "val", "test"))}
+    data = Data(torch.eye(2)[nodes % 2], torch.stack([nodes, nodes.roll(2)]), y=nodes % 2, **masks)
+    monkeypatch.setattr("torch_geometric.datasets.planetoid.read_planetoid_data", lambda *_: data)

@@ -81,6 +81,12 @@ def test_the_mutag_config_trains():
     assert second < first
 
 
+@pytest.mark.usefixtures("tiny_cora")
+def test_the_cora_config_learns(device):
+    options = [f"--trainer.accelerator={device}", "--trainer.max_epochs=30"]
+    assert run(["fit", "-c", "gcn_cora", *options])["test_accuracy"] == 1
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [

@@ -34,6 +34,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   const Job& job = batch.jobs[blockIdx.y];
   if (blockIdx.x >= job.blocks) return;
   const MatmulProblem& p = job.problem;
+  prefetch_ptr(p.segments);
   const TileGrid::Tile tile = job.grid.of(blockIdx.x);
   const int k0 = tile.k_tile * Shape::kM, n0 = tile.n_tile * Shape::kN;
   const int x_column = tile.head * p.k + k0, y_column = tile.head * p.n + n0;

@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   const Job& job = batch.jobs[blockIdx.y];
   if (blockIdx.x >= job.blocks) return;
   const MatmulProblem& p = job.problem;
+  prefetch_ptr(p.segments);
   const TileGrid::Tile tile = job.grid.of(blockIdx.x);
   const int n0 = tile.n_tile * Shape::kN, columns = p.n - n0;
   const int steps = divide_up(greater(p.k, 1), kDepth);

@@ -14,7 +14,7 @@ template <int kBytes, class T>
 __device__ void copy_or_zero(const T* from, bool exists, T* to) {
   const uint32_t shared = cute::cast_smem_ptr_to_uint(to), size = exists ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
                  "r"(size));
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(from),

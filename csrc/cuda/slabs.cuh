@@ -1,0 +1,45 @@
+// A team works on one slab of the columns. The slab is the grid's slow dimension, so that those
+// columns of the rows being gathered stay in L2.
+#pragma once
+
+#include "common/edges.h"
+#include "cuda/runtime.cuh"
+
+namespace gnnlayers::cuda {
+
+// log2 of the smallest team that covers `packs` packs, up to a warp.
+inline int team_bits(int64_t packs) {
+  int bits = 0;
+  while ((1 << bits) < lesser<int64_t>(packs, kWarp)) ++bits;
+  return bits;
+}
+
+// Narrows a team of 2^bits lanes if that makes its slab of a much gathered `lhs` fit L2, down to a
+// cache line of 16-byte packs.
+inline int cached_team_bits(int bits, const Message& message, int positions, int device) {
+  constexpr int kLineBits = 3;
+  const Operand& lhs = message.lhs;
+  // Every slab would fetch the whole sector of a head's weight.
+  const bool weighs_heads = message.weight.outer_stride != 0;
+  if (bits <= kLineBits || !lhs.index || positions / 4 < lhs.rows || weighs_heads) return bits;
+
+  int cache;
+  check(cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, device));
+  const int64_t lane_bytes = int64_t{16} * lhs.rows;
+  if (lane_bytes << kLineBits > 2 * int64_t{cache}) return bits;
+  while (bits > kLineBits && lane_bytes << bits > cache / 2) --bits;
+  return bits;
+}
+
+// Launches kernel(arguments..., first slab) on `grid` for each slab.
+template <class Kernel, class... Arguments>
+void launch_slabs(Kernel kernel, Grid grid, int64_t slabs, const Context& context,
+                  const Arguments&... arguments) {
+  constexpr int kMostLayers = 65535;
+  for (int first = 0; first < slabs; first += kMostLayers) {
+    grid.layers = lesser<int64_t>(slabs - first, kMostLayers);
+    launch(kernel, grid, context, arguments..., first);
+  }
+}
+
+}  // namespace gnnlayers::cuda
