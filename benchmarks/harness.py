@@ -77,6 +77,7 @@ def _resident_peak() -> int:
 def _peak_bytes(step: Step, device: torch.device) -> int | None:
     """The most memory that one step adds to what is allocated before it."""
     if device.type == "cuda":
+        time.sleep(0.01)  # autograd's thread may still hold the last step's gradients
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         step()

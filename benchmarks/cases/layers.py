@@ -20,7 +20,11 @@ def _layers(name: str, device: torch.device, *args: Any, **options: Any) -> tupl
 
 
 def _layer_contest(
-    layers: tuple[Any, Any], x: Tensor, our_args: tuple[Any, ...], pyg_args: tuple[Any, ...]
+    layers: tuple[Any, Any],
+    x: Tensor,
+    our_args: tuple[Any, ...],
+    pyg_args: tuple[Any, ...],
+    adj_t: Tensor | None = None,
 ) -> Contest:
     ours, stock = layers
     upstream = torch.randn(x.shape[0], ours.out_channels, device=x.device)
@@ -29,6 +33,8 @@ def _layer_contest(
         "PyG": (stock, pyg_args),
         "PyG compiled": (torch.compile(stock), pyg_args),
     }
+    if adj_t is not None:
+        calls["PyG adj_t"] = stock, (adj_t,)
     return Contest(
         {
             name: training_step(partial(layer, x, *args), [x, *layer.parameters()], upstream)
@@ -58,12 +64,13 @@ def _untyped(layer: str, name: str, width: int, device: torch.device) -> Contest
     edges = inputs.graph(name, device)
     graph = Graph(edges.edge_index, edges.nodes).prepare(*["loops"] * (layer == "GCNConv"))
     layers, x = _layers(layer, device, width, width), inputs.leaf(edges.nodes, width, device=device)
-    contest = _layer_contest(layers, x, (graph,), (edges.edge_index,))
-    contest.facts["graph_mib"] = graph.nbytes / 2**20
+    adj_t = None
     if layer == "SAGEConv":
         offsets, sources = inputs.by_target(edges)
-        adjacency = torch.sparse_csr_tensor(offsets, sources, x.new_ones(len(sources)), graph.size)
-        contest.steps["PyG adj_t"] = _layer_contest(layers, x, (), (adjacency,)).steps["PyG"]
+        ones = x.new_ones(len(sources))
+        adj_t = torch.sparse_csr_tensor(offsets, sources, ones, graph.size, check_invariants=False)
+    contest = _layer_contest(layers, x, (graph,), (edges.edge_index,), adj_t)
+    contest.facts["graph_mib"] = graph.nbytes / 2**20
     return contest
 
 

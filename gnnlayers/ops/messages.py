@@ -55,8 +55,8 @@ def gspmm(
     size: tuple[Any, Any] = None, None
     if lhs is not None:
         size = lhs.shape[0], lhs.shape[0] if stated_size(graph) == size else None
-    given = rhs if lhs is None else lhs
-    groupings, mask = plain_graph("graph", graph, size, given.device, of=_NAMES[lhs is None])
+    of, given = ("rhs_data", rhs) if lhs is None else ("lhs_data", lhs)
+    groupings, mask = plain_graph("graph", graph, size, given.device, of=of)
     sides = {"target": True} if lhs is None else {"target": True, "source": wants_gradient(lhs)}
     edges = groupings.edges(sides, mask)
     if rhs is not None:

@@ -100,8 +100,8 @@ def test_a_grouping_lists_each_position_once(device, counts):
         chunks = [c for c in work[: (len(work) + groups) // 2].tolist() if c[0] >= 0]
         covered = sorted((g, p) for g, begin, end, _ in chunks for p in range(begin, end))
         assert covered == [(g, p) for g in range(groups) for p in range(*offsets[g : g + 2])]
-        lengths = [min(end - begin, 255) for _, begin, end, _ in chunks]
-        assert lengths == sorted(lengths, reverse=True)
+        steps = [max(end - begin - 1, 0) // 4 for _, begin, end, _ in chunks]
+        assert steps == sorted(steps, reverse=True)
 
 
 @pytest.mark.parametrize("nodes", [5, 2**30])
