@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
@@ -20,8 +21,11 @@ from gnnlayers.nn._pyg import is_bare_linear
 from gnnlayers.ops._bias import with_bias
 from gnnlayers.ops._checks import autocast, check_factor
 from gnnlayers.ops._neighbours import Neighbours
+from gnnlayers.ops._typed import multiply_each
 
 __all__ = ["SAGEConv"]
+
+_MANY_ROWS, _NARROW = 1 << 14, 256
 
 
 class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
@@ -84,12 +88,27 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         left, right, reducer = self.lin_l.weight, self.lin_r.weight, self._reducer()
         check_factor("x", x, (None, left.shape[1]), left)
         check_factor("x", target, (None, right.shape[1]), right)
+        bias, rows = self.lin_l.bias, target.shape[0]
+        # Narrowing first leaves the edges much less to carry.
+        narrows = reducer in ("sum", "mean") and 2 * x.shape[0] * left.shape[0] <= rows * x.shape[1]
+        if not narrows and _suits_typed_matmul(target, left, right):
+            reduced = neighbours.reduce(x, reducer, weight)
+            out, own = multiply_each([(reduced, left.T, bias), (target, right.T, None)])
+            return out.add_(own)
         # The root term comes first, so that a GPU is busy while the host groups a new graph.
-        out = with_bias(partial(functional.linear, target, right), self.lin_l.bias, target)
-        if (
-            reducer in ("sum", "mean")
-            and 2 * x.shape[0] * left.shape[0] <= out.shape[0] * x.shape[1]
-        ):
-            # Narrowing first leaves the edges much less to carry.
+        out = with_bias(partial(functional.linear, target, right), bias, target)
+        if narrows:
             return out.add_(neighbours.reduce(functional.linear(x, left), reducer, weight))
         return out.addmm_(autocast(neighbours.reduce(x, reducer, weight)), autocast(left).T)
+
+
+def _suits_typed_matmul(x: Tensor, left: Tensor, right: Tensor) -> bool:
+    """On the CPU, many narrow rows cost torch's product more in page faults than ours."""
+    return (
+        x.is_cpu
+        and modes.is_eager()
+        and not modes.any_autocast()
+        and x.dtype == left.dtype == torch.float32
+        and x.shape[0] >= _MANY_ROWS
+        and max(*left.shape, *right.shape) <= _NARROW
+    )

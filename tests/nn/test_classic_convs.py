@@ -260,6 +260,15 @@ def test_the_bias_gradient_of_many_rows(device, name, monkeypatch):
     assert bias.grad.tolist() == [4992] * 6
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_sage_on_many_rows_matches_pyg(bias):
+    edge_index, x = torch.randint(20_000, (2, 50_000)), leaf(20_000, 8, device="cpu")
+    ours, stock = both("SAGEConv", "cpu", bias=bias)
+    expected = results(stock.double(), x.double(), edge_index)
+    for actual, right in zip(results(ours, x, edge_index), expected, strict=True):
+        assert_near(actual, right, slack=10)  # a bias's gradient is a sum that nearly cancels
+
+
 @pytest.mark.parametrize("nodes", [0, 3])
 @pytest.mark.parametrize("name", NAMES)
 def test_no_edges(device, name, nodes):
