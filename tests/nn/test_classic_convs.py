@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch_geometric.nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
 
@@ -320,7 +321,7 @@ def test_no_message_is_stored(device, name, aggr):
 @pytest.mark.parametrize("name", NAMES)
 def test_compiles_whole_and_once(device, name, form):
     conv = build(nn, name, aggr="max" if name == "GINEConv" else "mean").to(device)
-    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend=counter)
     for nodes, hub, weighted in ((40, 300, False), (57, 400, False), (57, 400, True)):
         edge_index, _ = awkward_graph(device, nodes, nodes, hub=hub)
