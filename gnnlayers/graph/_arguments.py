@@ -130,10 +130,6 @@ def stated_size(graph: Any) -> tuple[int | None, int | None]:
     return graph.sparse_size() if hasattr(graph, "sparse_size") else (None, None)
 
 
-def _from_tensor(edge_index: Tensor, size: Any) -> Graph:
-    return Graph(edge_index, size)
-
-
 def plain_graph(
     name: str, graph: Any, size: tuple[int | None, int | None], device: torch.device, *, of: str
 ) -> tuple[Groupings, Tensor | None]:
@@ -147,7 +143,7 @@ def plain_graph(
         stated = stated_size(graph)
         size = stated[0] if size[0] is None else size[0], stated[1] if size[1] is None else size[1]
         edge_index = _checks.as_index(name, graph, (2, None), device)
-        return cached(_from_tensor, [edge_index], size, device=device)._groupings.for_call(), None
+        return cached(Graph, [edge_index], size, device=device)._groupings.for_call(), None
     own = graph.size
     wanted = own[0] if size[0] is None else size[0], own[1] if size[1] is None else size[1]
     _check_fits(name, graph, wanted, device, of)

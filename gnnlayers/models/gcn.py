@@ -1,10 +1,9 @@
 """The graph convolutional network."""
 
-from itertools import pairwise
-
 from torch import Tensor, nn
 
 from gnnlayers import Graph
+from gnnlayers.models._stack import layer_widths
 from gnnlayers.nn import GCNConv
 
 __all__ = ["GCN"]
@@ -30,10 +29,8 @@ class GCN(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        if num_layers < 1:
-            raise ValueError(f"num_layers must be at least 1, got {num_layers}")
-        widths = [in_channels, *[hidden_channels] * (num_layers - 1), out_channels]
-        self.convs = nn.ModuleList(GCNConv(*pair) for pair in pairwise(widths))
+        widths = layer_widths(in_channels, hidden_channels, out_channels, num_layers)
+        self.convs = nn.ModuleList(GCNConv(*pair) for pair in widths)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, graph: Graph) -> Tensor:

@@ -1,10 +1,9 @@
 """The relational graph convolutional network."""
 
-from itertools import pairwise
-
 from torch import Tensor, nn
 
 from gnnlayers import Graph
+from gnnlayers.models._stack import layer_widths
 from gnnlayers.nn import RGCNConv
 
 __all__ = ["RGCN"]
@@ -34,12 +33,10 @@ class RGCN(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        if num_layers < 1:
-            raise ValueError(f"num_layers must be at least 1, got {num_layers}")
-        widths = [in_channels, *[hidden_channels] * (num_layers - 1), out_channels]
+        widths = layer_widths(in_channels, hidden_channels, out_channels, num_layers)
         self.convs = nn.ModuleList(
             RGCNConv(width_in, width_out, num_relations, num_bases=num_bases)
-            for width_in, width_out in pairwise(widths)
+            for width_in, width_out in widths
         )
         self.dropout = nn.Dropout(dropout)
 

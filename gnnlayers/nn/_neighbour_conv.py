@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend.fallback import fall_back
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import plain_graph, stated_size
 from gnnlayers.graph._checks import as_count, check_shape, check_tensor
@@ -31,13 +30,9 @@ class NeighbourConv(DropInConv):
             reason = "an explainer is at work"
         if isinstance(x, Tensor) and not x.is_floating_point():
             reason = f"x is {x.dtype}, not floating-point"
-        if reason is None:
-            return False
-        for name, extra in extras.items():
-            if extra is not None:
-                raise ValueError(f"{name} needs the compiled path, but {reason}")
-        fall_back(type(self).__name__, reason)
-        return True
+        if reason is not None:
+            self._fall_back(reason, **extras)
+        return reason is not None
 
     def _nodes_first(self, name: str, x: Any) -> Tensor:
         check_tensor(name, x)

@@ -11,6 +11,8 @@ import torch_geometric
 from torch import Tensor
 from torch_geometric.nn import Linear, MessagePassing, aggr
 
+from gnnlayers._backend.fallback import fall_back
+
 _HOOKS = [
     f"_{step}_forward_{kind}"
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
@@ -107,6 +109,13 @@ class DropInConv(DropIn):
         ):
             return "the adjacency is a sparse matrix; pass edge_index or a Graph"
         return None
+
+    def _fall_back(self, reason: str, **extras: Any) -> None:
+        """Call before PyG's `forward`, with the arguments that it does not know."""
+        for name, extra in extras.items():
+            if extra is not None:
+                raise ValueError(f"{name} needs the compiled path, but {reason}")
+        fall_back(type(self).__name__, reason)
 
     def _explained_edges(self: Any) -> Tensor | None:
         """The weights that an explainer puts on the edges, if one is at work."""

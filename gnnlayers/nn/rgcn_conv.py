@@ -7,10 +7,10 @@ import torch_geometric.nn
 import torch_geometric.typing
 from torch import Tensor
 
-from gnnlayers._backend.fallback import fall_back
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import grouped_index, relational_graph
 from gnnlayers.graph._checks import check_tensor
+from gnnlayers.nn._neighbour_conv import for_pyg
 from gnnlayers.nn._pyg import DropInConv
 from gnnlayers.ops._bias import with_bias
 from gnnlayers.ops._checks import autocast, check_factor, check_float
@@ -57,10 +57,7 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
         """
         reason = self._why_unfused(edge_index)
         if reason is not None:
-            for name, extra in (("edge_type_ptr", edge_type_ptr), ("edge_weight", edge_weight)):
-                if extra is not None:
-                    raise ValueError(f"{name} needs the compiled path, but {reason}")
-            fall_back(type(self).__name__, reason)
+            self._fall_back(reason, edge_type_ptr=edge_type_ptr, edge_weight=edge_weight)
             return self._unfused(x, edge_index, edge_type)
 
         source, target = self._checked_nodes(x)
@@ -128,12 +125,9 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
         return out + own if bias is None else out + own + bias
 
     def _unfused(self, x: Any, edge_index: Any, edge_type: Tensor | None) -> Tensor:
-        if isinstance(edge_index, Graph):
-            keep = edge_index.mask
-            edge_type = edge_index.edge_type if edge_type is None else edge_type
-            edge_index = edge_index.edge_index
-            if keep is not None and edge_type is not None:
-                edge_index, edge_type = edge_index[:, keep], edge_type[keep]
+        if isinstance(edge_index, Graph) and edge_type is None:
+            edge_type = edge_index.edge_type
+        edge_index, _, edge_type = for_pyg(edge_index, None, edge_type)
         source, target = x if isinstance(x, tuple) else (x, x)
         if not (
             torch_geometric.typing.WITH_SEGMM
