@@ -15,13 +15,18 @@ endif()
 target_link_libraries(_cpu PRIVATE threads)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/cpu/map.cpp csrc/cpu/matmul.cpp csrc/cpu/reduce.cpp)
+  add_library(${name} OBJECT csrc/cpu/map.cpp csrc/cpu/matmul.cpp csrc/cpu/norm.cpp
+              csrc/cpu/reduce.cpp csrc/cpu/relate.cpp)
   target_compile_definitions(${name} PRIVATE GNN_ISA=${name})
   # Without trapping math, loops that select between two values vectorise.
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})
   target_link_libraries(${name} PRIVATE threads)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
+
+# Its passes have to round a message alike, to find the ties.
+set_source_files_properties(csrc/cpu/relate.cpp PROPERTIES COMPILE_OPTIONS
+                            "-ffp-contract=off;-fno-math-errno")
 
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 add_instruction_set(baseline)

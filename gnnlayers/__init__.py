@@ -21,6 +21,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # Loaded on first use, so that users of the ops alone never import PyG.
-    if name in ("ops", "nn", "models"):
+    if name in ("ops", "nn", "models", "compat"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,8 @@ import torch
 
 import gnnlayers
 
+FUSED_GRADIENTS = "softmax_gradient", "relate_gradient", "normalise_gradient"
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # Of an element, relative to the largest one: a few roundings in that type.
@@ -145,7 +147,7 @@ def opcheck_calls(function):
         function()
     for (op, _), (values, given, *rest) in calls.items():
         # Slots past the fourth of an edge op hold its gate, which is a constant.
-        tracked = 0 if op.name().endswith("softmax_gradient") else sum(given[:4])
+        tracked = 0 if op.name().endswith(FUSED_GRADIENTS) else sum(given[:4])
         fresh = [
             value.detach().requires_grad_(value.is_floating_point() and i < tracked)
             for i, value in enumerate(values)

@@ -14,6 +14,12 @@ using Name = std::string_view;
 constexpr Name kCombines[] = {"copy", "add", "sub", "mul", "div", "rectify", "decay"};
 constexpr Name kReducers[] = {"sum",         "min",     "max",    "counted min",
                               "counted max", "moments", "softmax"};
+constexpr Name kRelateSteps[] = {"aggregate", "gradient", "weight gradient"};
+constexpr Name kRelations[] = {"add", "mul", "rotate"};
+constexpr Name kAggregates[] = {"sum", "mean", "min", "max", "pna"};
+
+// A tensor without elements has no address, but null means absent.
+const void* const kNoElements = reinterpret_cast<void*>(16);
 
 // The enumerator whose place in `names` has this name.
 template <class Enum, size_t kCount>
@@ -45,14 +51,10 @@ Operand operand_of(Call& call, py::handle read, int bytes, bool has_inner = true
   if ((has_inner && stride[-1] > 1) || (has_rows && stride[0] > kMostColumns)) {
     stride = strides(tensor = call.contiguous(tensor));
   }
-  // A tensor without elements has no address, but null means absent.
   const void* data = address(tensor);
-  return {data ? data : reinterpret_cast<void*>(16),
-          address<int32_t>(pair[1]),
-          checked_count(size[0]),
-          static_cast<uint32_t>(has_rows ? stride[0] * bytes : 0),
-          has_outer ? stride[1] : 0,
-          has_inner ? stride[-1] : 0};
+  return {data ? data : kNoElements, address<int32_t>(pair[1]),
+          checked_count(size[0]),    static_cast<uint32_t>(has_rows ? stride[0] * bytes : 0),
+          has_outer ? stride[1] : 0, has_inner ? stride[-1] : 0};
 }
 
 constexpr int kBytes[] = {2, 2, 4, 8};  // of each DType
@@ -160,6 +162,69 @@ void call_map(py::tuple where, int dtype, py::tuple terms, bool summed, py::hand
   call.run(map, args);
 }
 
+// `read` is None or (tensor [batch, rows, columns], index).
+Operand batched_operand_of(Call& call, py::handle read) {
+  if (read.is_none()) return {};
+  const auto pair = read.cast<py::tuple>();
+  py::handle tensor = pair[0];
+  const Axes size = sizes(tensor);
+  Axes stride = strides(tensor);
+  if (stride[2] != 1 || stride[1] > kMostColumns)
+    stride = strides(tensor = call.contiguous(tensor));
+  const void* data = address(tensor);
+  return {data ? data : kNoElements,
+          address<int32_t>(pair[1]),
+          checked_count(size[1]),
+          static_cast<uint32_t>(size[1] > 1 ? stride[1] * element_size(tensor) : 0),
+          size[0] > 1 ? stride[0] : 0,
+          1};
+}
+
+// `kind` is (step, relation, aggregate, batch, width), and `edges` (order, mask, weight).
+void call_relate(py::tuple where, int dtype, py::tuple kind, py::tuple grouping, py::tuple edges,
+                 py::list reads, py::handle degree, double empty_bound, py::handle out,
+                 py::handle start_gradient) {
+  Call call(where);
+  const int batch = checked_count(kind[3].cast<int64_t>()),
+            width = checked_count(kind[4].cast<int64_t>());
+  if (int64_t{batch} * width > kMostColumns / 8) {
+    throw py::value_error("gnnlayers relates at most 2^25 features of a node, got " +
+                          std::to_string(int64_t{batch} * width));
+  }
+  const RelateArgs args{named<RelateStep>(kind[0].cast<Name>(), kRelateSteps),
+                        static_cast<DType>(dtype),
+                        named<RelationKind>(kind[1].cast<Name>(), kRelations),
+                        named<AggregateKind>(kind[2].cast<Name>(), kAggregates),
+                        batch,
+                        width,
+                        grouping_of(grouping),
+                        address<int32_t>(edges[0]),
+                        address<uint8_t>(call.contiguous(edges[1])),
+                        address(call.contiguous(edges[2])),
+                        batched_operand_of(call, reads[0]),
+                        batched_operand_of(call, reads[1]),
+                        batched_operand_of(call, reads[2]),
+                        batched_operand_of(call, reads[3]),
+                        batched_operand_of(call, reads[4]),
+                        address<int32_t>(degree),
+                        empty_bound,
+                        address(start_gradient),
+                        address(out)};
+  if (args.out) call.run(relate, args);
+}
+
+void call_normalise(py::tuple where, int dtype, py::list values, py::handle upstream,
+                    double epsilon, bool rectifies, int parts, py::handle out, py::handle sums) {
+  Call call(where);
+  const Axes size = sizes(out);
+  if (size[1] > kWidestNorm) throw py::value_error("gnnlayers: too wide for the norm kernel");
+  const auto data = [&](py::handle tensor) { return address(call.contiguous(tensor)); };
+  call.run(normalise,
+           NormArgs{static_cast<DType>(dtype), checked_count(size[0]), static_cast<int>(size[1]),
+                    parts, epsilon, rectifies, data(values[0]), data(upstream), data(values[1]),
+                    data(values[2]), address(out), address(sums)});
+}
+
 // `matrix` is (offsets, rows, columns, values), of which the last three may be None.
 SparseMatrix matrix_of(Call& call, const py::tuple& matrix) {
   return {address<int32_t>(matrix[0]), address<int32_t>(matrix[1]),
@@ -190,6 +255,8 @@ void bind_kernels(py::module_& module) {
   module.def("segment", call_segment);
   module.def("reduce", call_reduce);
   module.def("map", call_map);
+  module.def("relate", call_relate);
+  module.def("normalise", call_normalise);
   module.def("typed_matmul", call_matmul<typed_matmul>);
   module.def("weight_gradient", call_matmul<weight_gradient>);
   module.def("product_pattern", call_product_pattern);

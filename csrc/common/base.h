@@ -14,6 +14,15 @@
 #define GNN_INLINE inline __attribute__((always_inline))
 #endif
 
+// Before a short loop of constant length, whose arrays are to be registers.
+#ifdef __CUDA_ARCH__
+#define GNN_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define GNN_UNROLL
+#else
+#define GNN_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace gnnlayers {
 
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };

@@ -4,6 +4,8 @@
 #include "common/edges.h"
 #include "common/group.h"
 #include "common/matmul.h"
+#include "common/norm.h"
+#include "common/relate.h"
 #include "common/sparse_product.h"
 
 namespace gnnlayers {
@@ -15,6 +17,8 @@ void segment(const int32_t* sorted, const Grouping& grouping, const Context& con
 
 void reduce(const ReduceArgs& args, const Context& context);
 void map(const MapArgs& args, const Context& context);
+void relate(const RelateArgs& args, const Context& context);
+void normalise(const NormArgs& args, const Context& context);
 void typed_matmul(const MatmulArgs& args, const Context& context);
 void weight_gradient(const MatmulArgs& args, const Context& context);
 void product_pattern(const PatternArgs& args, const Context& context);

@@ -6,14 +6,7 @@
 namespace gnnlayers::cpu::GNN_ISA {
 
 // A register tile is kTileRows by kTileVectors vectors: 24 of AVX-512's 32 registers, else 12.
-constexpr int kTileRows = 6;
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64, kTileVectors = 4;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32, kTileVectors = 2;
-#else
-constexpr int kVectorBytes = 16, kTileVectors = 2;
-#endif
+constexpr int kTileRows = 6, kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
 constexpr int kBlock = 128;
 

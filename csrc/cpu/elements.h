@@ -11,6 +11,14 @@
 
 namespace gnnlayers::cpu::GNN_ISA {
 
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
 template <class To, class From>
 GNN_INLINE To bits_as(From from) {
   To to;

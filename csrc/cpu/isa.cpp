@@ -8,9 +8,6 @@ namespace gnnlayers {
 namespace cpu {
 namespace {
 
-#define GNN_ISA_KERNELS(isa) \
-  Isa { #isa, isa::reduce, isa::map, isa::typed_matmul, isa::weight_gradient }
-
 Isa choose_isa() {
   const char* setting = std::getenv("GNNLAYERS_CPU_ISA");
   const std::string limit = setting && *setting ? setting : "avx512";
@@ -24,10 +21,10 @@ Isa choose_isa() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && limit == "avx512") return GNN_ISA_KERNELS(avx512);
-  if (avx2 && limit != "baseline") return GNN_ISA_KERNELS(avx2);
+  if (avx512 && limit == "avx512") return avx512::kKernels;
+  if (avx2 && limit != "baseline") return avx2::kKernels;
 #endif
-  return GNN_ISA_KERNELS(baseline);
+  return baseline::kKernels;
 }
 
 }  // namespace
@@ -39,18 +36,9 @@ const Isa& active_isa() {
 
 }  // namespace cpu
 
-void reduce(const ReduceArgs& args, const Context& context) {
-  cpu::active_isa().reduce(args, context);
-}
+#define GNN_FORWARD(kernel, Args) \
+  void kernel(const Args& args, const Context& context) { cpu::active_isa().kernel(args, context); }
 
-void map(const MapArgs& args, const Context& context) { cpu::active_isa().map(args, context); }
-
-void typed_matmul(const MatmulArgs& args, const Context& context) {
-  cpu::active_isa().typed_matmul(args, context);
-}
-
-void weight_gradient(const MatmulArgs& args, const Context& context) {
-  cpu::active_isa().weight_gradient(args, context);
-}
+GNN_VECTORISED_KERNELS(GNN_FORWARD)
 
 }  // namespace gnnlayers

@@ -4,25 +4,33 @@
 
 #include "common/kernels.h"
 
+// Calls X(name, arguments) for each of them.
+#define GNN_VECTORISED_KERNELS(X) \
+  X(reduce, ReduceArgs)           \
+  X(map, MapArgs)                 \
+  X(relate, RelateArgs)           \
+  X(normalise, NormArgs)          \
+  X(typed_matmul, MatmulArgs)     \
+  X(weight_gradient, MatmulArgs)
+
 namespace gnnlayers::cpu {
+
+#define GNN_MEMBER(kernel, Args) decltype(&gnnlayers::kernel) kernel;
 
 struct Isa {
   const char* name;
-  decltype(&gnnlayers::reduce) reduce;
-  decltype(&gnnlayers::map) map;
-  decltype(&gnnlayers::typed_matmul) typed_matmul;
-  decltype(&gnnlayers::weight_gradient) weight_gradient;
+  GNN_VECTORISED_KERNELS(GNN_MEMBER)
 };
 
 // The widest set that this processor has, or a narrower one named by GNNLAYERS_CPU_ISA.
 const Isa& active_isa();
 
-#define GNN_DECLARE_ISA(isa)                               \
-  namespace isa {                                          \
-  void reduce(const ReduceArgs&, const Context&);          \
-  void map(const MapArgs&, const Context&);                \
-  void typed_matmul(const MatmulArgs&, const Context&);    \
-  void weight_gradient(const MatmulArgs&, const Context&); \
+#define GNN_DECLARE(kernel, Args) void kernel(const Args&, const Context&);
+#define GNN_ADDRESS(kernel, Args) kernel,
+#define GNN_DECLARE_ISA(isa)                                         \
+  namespace isa {                                                    \
+  GNN_VECTORISED_KERNELS(GNN_DECLARE)                                \
+  constexpr Isa kKernels{#isa, GNN_VECTORISED_KERNELS(GNN_ADDRESS)}; \
   }
 
 GNN_DECLARE_ISA(baseline)

@@ -12,9 +12,6 @@ struct Slab {
   int outer, inner, width;
 };
 
-// About as many elements as are worth waking a thread for.
-constexpr int64_t kElementsPerTask = 1 << 16;
-
 template <class T>
 class MessageReader {
  public:

@@ -1,8 +1,11 @@
 #pragma once
 
-#include "common/base.h"
+#include "common/group.h"
 
 namespace gnnlayers::cpu {
+
+// About as many elements as are worth waking a thread for.
+constexpr int64_t kElementsPerTask = 1 << 16;
 
 // Runs body(task) for every task, handing tasks to threads as they fall idle. With one thread it
 // never enters OpenMP, whose pool does not survive the fork of a DataLoader worker.
@@ -19,6 +22,22 @@ void parallel_for(int64_t tasks, int threads, Body body) {
 // How many tasks to cut `work` into: up to `most`, but none smaller than `grain`.
 GNN_INLINE int task_count(int64_t work, int64_t grain, int64_t most) {
   return clamped<int64_t>(work / grain, 1, most);
+}
+
+// The first group of `task`, when an edge and a group each cost one unit.
+GNN_INLINE int first_group(const Grouping& grouping, int64_t task, int tasks) {
+  const int64_t target =
+      (int64_t{grouping.offsets[grouping.groups]} + grouping.groups) * task / tasks;
+  int low = 0;
+  for (int high = grouping.groups; low < high;) {
+    const int middle = low + (high - low) / 2;
+    if (int64_t{grouping.offsets[middle]} + middle < target) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
 }
 
 }  // namespace gnnlayers::cpu

@@ -62,22 +62,6 @@ __attribute__((flatten)) void reduce_groups(const ReduceArgs& args, int first, i
   }
 }
 
-// The first group of `task`, when an edge and a group each cost one unit.
-int first_group(const Grouping& grouping, int64_t task, int tasks) {
-  const int64_t target =
-      (int64_t{grouping.offsets[grouping.groups]} + grouping.groups) * task / tasks;
-  int low = 0;
-  for (int high = grouping.groups; low < high;) {
-    const int middle = low + (high - low) / 2;
-    if (int64_t{grouping.offsets[middle]} + middle < target) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
 }  // namespace
 
 void reduce(const ReduceArgs& args, const Context& context) {

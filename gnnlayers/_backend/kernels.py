@@ -102,6 +102,37 @@ def map_edges(terms: Terms, dtype: torch.dtype, out: Tensor, summed: bool = Fals
     _call("map", out, FLOATS[dtype], terms, summed, out)
 
 
+def relate(
+    dtype: torch.dtype,
+    kind: tuple[str, str, str, int, int],
+    grouping: Groups,
+    edges: tuple[Tensor | None, Tensor | None, Tensor | None],
+    reads: list[Read | None],
+    degree: Tensor | None,
+    empty_bound: float,
+    out: Tensor,
+    start_gradient: Tensor | None = None,
+) -> None:
+    """`kind` is the step, the combine, the aggregate, the batch and the width. `edges` is their
+    order, mask and weights. `reads` are [batch, rows, *]; see csrc/common/relate.h."""
+    rest = degree, empty_bound, out, start_gradient
+    _call("relate", out, FLOATS[dtype], kind, grouping, edges, reads, *rest)
+
+
+def normalise(
+    values: Sequence[Tensor],
+    upstream: Tensor | None,
+    epsilon: float,
+    rectifies: bool,
+    parts: int,
+    out: Tensor,
+    sums: Tensor | None,
+) -> None:
+    """`values` are x, the scale and the shift; see csrc/common/norm.h."""
+    options = epsilon, rectifies, parts
+    _call("normalise", out, FLOATS[out.dtype], list(values), upstream, *options, out, sums)
+
+
 def _multiply(name: str, out: Tensor, products: list[Product], ptr: Tensor | None) -> None:
     dtype = out.dtype
     _call(name, out, FLOATS[dtype], dtype is torch.float32 and modes.allows_tf32(), products, ptr)

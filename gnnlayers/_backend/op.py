@@ -20,6 +20,8 @@ _SCHEMA_TYPES = {
     int: "SymInt",
     list[int]: "SymInt[]",
     bool: "bool",
+    list[bool]: "bool[]",
+    float: "float",
     str: "str",
     torch.device: "Device",
 }

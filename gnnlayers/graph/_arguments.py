@@ -158,6 +158,8 @@ def relational_graph(
     size: tuple[int, int],
     num_relations: int,
     device: torch.device,
+    name: str = "edge_index",
+    of: str = "x",
 ) -> Graph:
     """The typed graph of a layer's arguments, with at most these many nodes and relations.
 
@@ -170,7 +172,7 @@ def relational_graph(
 
     if isinstance(edge_index, Graph):
         graph = edge_index
-        _check_fits("edge_index", graph, size, device, "x")
+        _check_fits(name, graph, size, device, of)
         if types is not None:
             indices = graph._groupings.indices
             tensors = [indices["source"], indices["target"], types]
@@ -184,7 +186,20 @@ def relational_graph(
                 )
             return graph
     if types is None:
-        raise ValueError("edge_type is missing: pass it, edge_type_ptr, or a Graph that has one")
-    edge_index = _checks.as_index("edge_index", edge_index, (2, None), device)
+        raise ValueError("edge_type is missing: pass it, or a Graph that has one")
+    edge_index = _checks.as_index(name, edge_index, (2, None), device)
     build = _from_ptr if is_ptr else _from_types
     return cached(build, [edge_index, types], size, num_relations, device=device)
+
+
+def typed_graph(
+    name: str,
+    graph: Any,
+    edge_type: Any,
+    size: tuple[int, int],
+    num_relations: int,
+    device: torch.device,
+) -> tuple[Groupings, Tensor | None]:
+    """The groupings and the mask of a typed graph among these many nodes, which `input` gives."""
+    graph = relational_graph(graph, edge_type, None, size, num_relations, device, name, "input")
+    return plain_graph(name, graph, size, device, of="input")

@@ -127,6 +127,17 @@ def checked_index(index: Tensor, name: str, bound: int) -> Tensor:
     return own_copy(index)
 
 
+def as_ids(
+    name: str, value: Any, shape: Sequence[int | None], bound: int, device: torch.device
+) -> Tensor:
+    """An int64 index for torch's own lookups. On a GPU their assertion stands in for the check of
+    its range, which would sync."""
+    ids = as_index(name, value, shape, device)
+    if ids.is_cpu and modes.can_read(ids):
+        check_range(name, value_ranges([ids.flatten()])[0], bound)
+    return ids.long()
+
+
 def check_ptr_values(ptr: Tensor, name: str, rows: int) -> None:
     _check_bound(name, rows)
     first, last, decreases = modes.read(torch.stack([ptr[0], ptr[-1], (ptr[1:] < ptr[:-1]).any()]))

@@ -134,10 +134,20 @@ class Groupings:
         )
 
     def grouped(self, side: str) -> tuple[Tensor, Grouping]:
+        if side == "relation":
+            return self.part(side, self._by_relation)
         if side in self.indices:
             build = group_sorted if side in self.ordered[:1] else group
             return self.part(side, lambda: build(self.indices[side], self.sizes[side]))
         return self._found_pairs(side.removesuffix("_pair"))[1:]
+
+    def _by_relation(self) -> tuple[Tensor, Grouping]:
+        """A relation's edges are in their targets' order, so that a target's rows stay cached."""
+        relation, first = self.indices["relation"], self.grouped("target")[1].order
+        if first is None:
+            return group(relation, self.sizes["relation"])
+        keys, (order, *rest) = group(relation.index_select(0, first), self.sizes["relation"])
+        return keys, Grouping(first.index_select(0, order), *rest)
 
     def _index(self, side: str) -> Tensor:
         if side in self.indices:

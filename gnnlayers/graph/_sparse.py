@@ -1,4 +1,5 @@
-"""The pattern of a torch sparse matrix, as edges from its columns to its rows."""
+"""The pattern of a torch sparse matrix, as edges from its columns to its rows. A COO tensor
+may have a third axis, of relations."""
 
 from typing import Any
 
@@ -12,25 +13,30 @@ from gnnlayers.graph._cache import cached
 from gnnlayers.graph._groupings import Groupings
 
 
-def as_matrix(name: str, value: Any) -> Tensor:
+def as_matrix(name: str, value: Any, axes: int = 2) -> Tensor:
     """A CSR matrix, or a COO one with its duplicates added up."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a sparse tensor, got {type(value).__name__}")
     if value.layout not in (torch.sparse_csr, torch.sparse_coo):
         raise ValueError(f"{name} must be a sparse CSR or COO tensor, got {value.layout}")
-    if value.dim() != 2 or value.dense_dim():
-        raise ValueError(f"{name} must have two sparse axes and no other, got {list(value.shape)}")
+    if value.dim() != axes or value.sparse_dim() != axes:
+        count = "two" if axes == 2 else "three"
+        raise ValueError(
+            f"{name} must have {count} sparse axes and no other, got {list(value.shape)}"
+        )
     return value.coalesce() if value.is_sparse and not value.is_coalesced() else value
 
 
-def index_tensors(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """COO's rows or CSR's offsets, and the columns."""
+def index_tensors(matrix: Tensor) -> tuple[Tensor, ...]:
+    """COO's rows or CSR's offsets, the columns, and perhaps the relations."""
     if matrix.is_sparse:
-        return matrix._indices()[0], matrix._indices()[1]
+        return matrix._indices().unbind()
     return matrix.crow_indices(), matrix.col_indices()
 
 
-def _build(first: Tensor, columns: Tensor, name: str, coo: bool, *size: int) -> Groupings:
+def _build(
+    first: Tensor, columns: Tensor, relations: Tensor | None, name: str, coo: bool, *size: int
+) -> Groupings:
     if coo:
         # torch takes `is_coalesced=True` on trust, so the order is not relied on.
         rows = _checks.checked_index(first, f"{name}'s rows", size[0])
@@ -40,22 +46,28 @@ def _build(first: Tensor, columns: Tensor, name: str, coo: bool, *size: int) -> 
         if not modes.can_read(rows):
             rows = rows.clamp(0, size[0] - 1)
     columns = _checks.checked_index(columns, f"{name}'s columns", size[1])
-    sizes = {"source": size[1], "target": size[0]}
-    return Groupings({"source": columns, "target": rows}, sizes, () if coo else ("target",))
+    indices, sizes = {"source": columns, "target": rows}, {"source": size[1], "target": size[0]}
+    if relations is not None:
+        indices["relation"] = _checks.checked_index(relations, f"{name}'s relations", size[2])
+        sizes["relation"] = size[2]
+    return Groupings(indices, sizes, () if coo else ("target",))
 
 
 def _by_storage(matrix: Tensor, name: str) -> Groupings:
     """Matrices that differ in their values alone share one pattern."""
-    first, columns = index_tensors(matrix)
+    first, columns, *relations = index_tensors(matrix)
 
     def still_holds(pattern: Groupings) -> bool:
         # A sparse tensor's indices do not share the version of the tensors that it was made from.
         own = pattern.indices["target"] if matrix.is_sparse else pattern.grouped("target")[1][1]
-        return not ((own != first).any() | (pattern.indices["source"] != columns).any())
+        differs = (own != first).any() | (pattern.indices["source"] != columns).any()
+        for relation in relations:
+            differs |= (pattern.indices["relation"] != relation).any()
+        return not differs
 
     return cached(
         _build,
-        [first, columns],
+        [first, columns, relations[0] if relations else None],
         name,
         matrix.is_sparse,
         *matrix.shape,

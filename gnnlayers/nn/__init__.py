@@ -1,6 +1,7 @@
-"""Drop-in layers: each subclasses PyG's under the same name, and keeps its state dict."""
+"""Drop-in layers, with the names, constructors and state dicts of those that they replace."""
 
 from gnnlayers.nn.gcn_conv import GCNConv
+from gnnlayers.nn.generalized_relational_conv import GeneralizedRelationalConv
 from gnnlayers.nn.gin_conv import GINConv, GINEConv
 from gnnlayers.nn.hetero_dict_linear import HeteroDictLinear
 from gnnlayers.nn.hetero_linear import HeteroLinear
@@ -12,6 +13,7 @@ __all__ = [
     "GCNConv",
     "GINConv",
     "GINEConv",
+    "GeneralizedRelationalConv",
     "HeteroDictLinear",
     "HeteroLinear",
     "RGCNConv",

@@ -126,12 +126,12 @@ class DropInConv(DropIn):
         return self._edge_mask.sigmoid() if self._apply_sigmoid else self._edge_mask
 
 
-def is_bare_linear(module: torch.nn.Module) -> bool:
-    """Whether calling the module does nothing but apply its weight and bias."""
+def is_bare(module: torch.nn.Module, kind: type = Linear) -> bool:
+    """Whether calling the module does nothing but what its `kind` does with its parameters."""
     hooked = (
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
     )
-    return type(module) is Linear and not hooked and "forward" not in module.__dict__
+    return type(module) is kind and not hooked and "forward" not in module.__dict__

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gnnlayers._backend.fallback import fall_back
 from gnnlayers.graph._checks import check_tensor
-from gnnlayers.nn._pyg import DropIn, is_bare_linear
+from gnnlayers.nn._pyg import DropIn, is_bare
 from gnnlayers.ops._checks import as_factor, autocast
 from gnnlayers.ops._typed import multiply_each
 
@@ -33,7 +33,7 @@ class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
             name, x = f"x_dict[{key!r}]", x_dict[key]
             if getattr(lin, "in_channels", 0) == -1 and isinstance(x, Tensor):
                 outs[key] = lin(x)  # a lazy child takes its width from its first call
-            elif not is_bare_linear(lin) or getattr(x, "layout", torch.strided) != torch.strided:
+            elif not is_bare(lin) or getattr(x, "layout", torch.strided) != torch.strided:
                 fall_back("HeteroDictLinear", "a child is hooked or replaced, or its input sparse")
                 outs[key] = lin(x)
             else:

@@ -17,7 +17,7 @@ from gnnlayers.nn._neighbour_conv import (
     checked_weight,
     for_pyg,
 )
-from gnnlayers.nn._pyg import is_bare_linear
+from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._bias import with_bias
 from gnnlayers.ops._checks import autocast, check_factor
 from gnnlayers.ops._neighbours import Neighbours
@@ -77,8 +77,8 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
             and x.dim() == target.dim() == 2
             and self.node_dim % 2 == 0
             and target.shape[0] == neighbours.num_targets
-            and is_bare_linear(self.lin_l)
-            and is_bare_linear(self.lin_r)
+            and is_bare(self.lin_l)
+            and is_bare(self.lin_r)
             and self.lin_r.bias is None
         )
 

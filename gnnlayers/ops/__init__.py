@@ -3,6 +3,7 @@
 from gnnlayers.ops.csr import csrmask, csrmm, csrsum
 from gnnlayers.ops.matmul import gather_mm, grouped_matmul, segment_matmul
 from gnnlayers.ops.messages import gsddmm, gspmm
+from gnnlayers.ops.relational import generalized_rspmm, rspmm
 from gnnlayers.ops.sampled import sampled_add, sampled_div, sampled_mul, sampled_sub
 from gnnlayers.ops.segment import scatter_add, segment_reduce
 from gnnlayers.ops.softmax import edge_softmax, softmax_csr
@@ -15,12 +16,14 @@ __all__ = [
     "csrsum",
     "edge_softmax",
     "gather_mm",
+    "generalized_rspmm",
     "generalized_spmm",
     "grouped_matmul",
     "gsddmm",
     "gspmm",
     "index_sort",
     "masked_matmul",
+    "rspmm",
     "sampled_add",
     "sampled_div",
     "sampled_mul",

@@ -16,21 +16,29 @@ def _assemble(like: Tensor, values: Tensor) -> Tensor:
         return torch.sparse_coo_tensor(
             like._indices(), values, like.shape, is_coalesced=True, check_invariants=False
         )
-    return torch.sparse_csr_tensor(*index_tensors(like), values, like.shape, check_invariants=False)
+    offsets, columns = index_tensors(like)
+    return torch.sparse_csr_tensor(offsets, columns, values, like.shape, check_invariants=False)
+
+
+def _coordinates(name: str, matrix: Tensor) -> tuple[Tensor, ...]:
+    indices = pattern_of(name, matrix).indices
+    return tuple(indices[side] for side in ("target", "source", "relation")[: matrix.dim()])
 
 
 def _keys(matrix: Tensor) -> Tensor:
-    indices = pattern_of("a sparse gradient", matrix).indices
-    return indices["target"].long() * matrix.shape[1] + indices["source"]
+    keys, *rest = _coordinates("a sparse gradient", matrix)
+    for size, index in zip(matrix.shape[1:], rest, strict=True):
+        keys = keys.long() * size + index
+    return keys
 
 
 def _values_at(like: Tensor, matrix: Tensor) -> Tensor:
     """The values of a dense or sparse matrix at the entries of `like`."""
     if matrix.layout == torch.strided:
-        indices = pattern_of("mask", like).indices
-        return matrix[indices["target"], indices["source"]]
+        return matrix[_coordinates("mask", like)]
     if matrix.layout != torch.sparse_csr:
-        matrix = as_matrix("a sparse gradient", matrix if matrix.is_sparse else matrix.to_sparse())
+        matrix = matrix if matrix.is_sparse else matrix.to_sparse()
+        matrix = as_matrix("a sparse gradient", matrix, like.dim())
     values = values_of(matrix)
     pairs = zip(index_tensors(like), index_tensors(matrix), strict=True)
     if like.layout == matrix.layout and all(a.is_set_to(b) for a, b in pairs):

@@ -11,13 +11,20 @@ from support import assert_near, awkward_graph, leaf, needs_cuda, no_syncs, ptr_
 
 class Inputs:
     def __init__(self, device, nodes=40, hub=300, width=8):
-        self.edge_index = awkward_graph(device, nodes, nodes, hub=hub)[0]
-        self.graph = Graph(self.edge_index, nodes).prepare().prepare("loops")
+        self.edge_index, edge_type = awkward_graph(device, nodes, nodes, hub=hub)
+        self.graph = Graph(self.edge_index, nodes, edge_type, 5).prepare().prepare("loops")
         self.source, self.target = self.edge_index.clone()
         self.ptr = ptr_of([3, 0, self.graph.num_edges - 3]).to(device)
         self.x, self.e = (leaf(n, width, device=device) for n in (nodes, self.graph.num_edges))
         self.gcn = nn.GCNConv(width, width).to(device)
         self.sage = nn.SAGEConv(width, width).to(device)
+        self.bellman = nn.GeneralizedRelationalConv(width, 9, 5, width, layer_norm=True).to(device)
+
+
+def bellman_ford(i, x, e):
+    state = torch.stack([x, -x, x.roll(1, 0)])
+    masked = i.graph.masked(e[:, 1] > -1)
+    return i.bellman(state, x[:3], state.flip(0), masked, edge_weight=e[:, 0].sigmoid())
 
 
 CALLS = {
@@ -31,6 +38,8 @@ CALLS = {
     "sampled_mul": lambda i, x, e: ops.sampled_mul(x, x, i.source, i.target),
     "GCNConv": lambda i, x, e: i.gcn(x, i.graph, e[:, 0].exp()) + i.gcn(x, i.graph),
     "SAGEConv": lambda i, x, e: i.sage(x, i.graph),
+    "rspmm": lambda i, x, e: ops.rspmm(i.graph, e[:5], x, e[:, 0], sum="min"),
+    "GeneralizedRelationalConv": bellman_ford,
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

@@ -9,11 +9,18 @@ namespace gnnlayers::cuda {
 
 template <class... Shapes>
 struct WidestFirst {
-  // Calls try_launch with the tiles that `width` fills more than half, until one fits the device.
+  // Whether `width` fills more than half of its last tile, or three quarters of all.
+  static bool fills(int width, int tile) {
+    const int64_t spare = divide_up(width, tile) * tile - width;
+    return width > 0 && (2 * spare < tile || 3 * spare <= width);
+  }
+
+  // Calls try_launch with the tiles that `width` fills, until one fits the device.
   template <class TryLaunch>
   static void launch(int width, TryLaunch try_launch) {
     constexpr int kNarrowest = std::min({Shapes::kN...});
-    if (!(((Shapes::kN == kNarrowest || 2 * width > Shapes::kN) && try_launch(Shapes{})) || ...)) {
+    if (!(((Shapes::kN == kNarrowest || fills(width, Shapes::kN)) && try_launch(Shapes{})) ||
+          ...)) {
       throw std::runtime_error("gnnlayers: the device has too little shared memory");
     }
   }

@@ -1,0 +1,293 @@
+// What one lane of the relate kernel does with a group's edges, on either device.
+//
+// A Lane gives the types Element, Scalar (its accumulator) and Word; the kWords words and kColumns
+// columns that it holds of each part of a row; and `read`, `write`, `root` and `pinned`.
+#pragma once
+
+#include "common/relations.h"
+
+namespace gnnlayers {
+
+// A lane's place in the rows of one member of the batch.
+template <class Lane, int kParts>
+struct Columns {
+  using Word = typename Lane::Word;
+  static constexpr int kCount = kParts * Lane::kWords;
+
+  int batch, column, width;
+
+  // As it came from memory, so that nothing waits for it before it is used.
+  template <class E>
+  struct Row {
+    decltype(Lane::read(static_cast<const E*>(nullptr))) parts[kParts];
+
+    GNN_INLINE Word operator[](int i) const {
+      return static_cast<Word>(parts[i / Lane::kWords].at[i % Lane::kWords]);
+    }
+  };
+
+  template <class E>
+  GNN_INLINE const E* in(const Operand& operand, int row = 0) const {
+    return operand.at<E>(row, batch, 0) + column;
+  }
+
+  // In a contiguous output whose rows are `blocks` times the width.
+  template <class E>
+  GNN_INLINE E* in(void* out, int rows, int row, int blocks) const {
+    return static_cast<E*>(out) + ((int64_t{batch} * rows + row) * (blocks * width) + column);
+  }
+
+  template <class E>
+  GNN_INLINE Row<E> read(const E* first, int block = 0) const {
+    Row<E> row;
+    GNN_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      row.parts[part] = Lane::read(first + (block * width + part * (width / kParts)));
+    }
+    return row;
+  }
+
+  // Writes word(i) for each i.
+  template <class E, class Source>
+  GNN_INLINE void write(E* first, int block, Source word) const {
+    GNN_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      Word words[Lane::kWords];
+      GNN_UNROLL
+      for (int i = 0; i < Lane::kWords; ++i) words[i] = word(part * Lane::kWords + i);
+      Lane::write(first + (block * width + part * (width / kParts)), words);
+    }
+  }
+};
+
+// A pass reads two rows for each edge, and `add`s them to a State that Merger joins.
+template <class LaneType, class Relation, class Merger>
+class RelatePass {
+ public:
+  using Lane = LaneType;
+  using T = typename Lane::Element;
+  using A = typename Lane::Scalar;
+  using Word = typename Lane::Word;
+  using Place = Columns<Lane, Relation::kParts>;
+  using Row = typename Place::template Row<T>;
+  static constexpr int kParts = Relation::kParts, kCount = Place::kCount;
+
+  struct alignas(lesser<int>(16, sizeof(Stats<Word, Merger::kStats>) * kCount)) State {
+    Stats<Word, Merger::kStats> at[kCount];
+
+    GNN_INLINE void clear() {
+      GNN_UNROLL
+      for (int i = 0; i < kCount; ++i) at[i] = Merger::template identity<Word>();
+    }
+
+    GNN_INLINE void merge(const State& other) {
+      GNN_UNROLL
+      for (int i = 0; i < kCount; ++i) at[i] = Merger::merge(at[i], other.at[i]);
+    }
+  };
+
+ protected:
+  template <class E>
+  GNN_INLINE static const E* row_of(const E* start, const Operand& operand, int row) {
+    const uint64_t offset = uint64_t{static_cast<uint32_t>(row)} * operand.row_bytes;
+    return reinterpret_cast<const E*>(reinterpret_cast<const char*>(start) + offset);
+  }
+};
+
+// Grouped by target: the features, or their slopes.
+template <class Lane, class Relation, class Aggregate>
+class AggregatePass : public RelatePass<Lane, Relation, Aggregate> {
+  using Base = RelatePass<Lane, Relation, Aggregate>;
+
+ public:
+  using Base::kCount;
+  using typename Base::A, typename Base::Place, typename Base::Row, typename Base::State,
+      typename Base::T, typename Base::Word;
+  using Second = T;
+  static constexpr int kSecondBlocks = 1;
+
+  struct Edge {
+    Row input, relation;
+  };
+
+  GNN_INLINE AggregatePass(const RelateArgs& args, Place place, int)
+      : place_(place),
+        input_(Lane::pinned(place.template in<T>(args.first))),
+        relation_(Lane::pinned(place.template in<T>(args.second))) {}
+
+  GNN_INLINE Edge read(const RelateArgs& args, int source, int type) const {
+    return {place_.read(Base::row_of(input_, args.first, source)),
+            place_.read(Base::row_of(relation_, args.second, type))};
+  }
+
+  GNN_INLINE void add(const RelateArgs& args, const Edge& edge, A weight, State& state) const {
+    if constexpr (std::is_same_v<Aggregate, Peak>) weight *= sign_of<A>(args.aggregate);
+    GNN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Word message = Relation::template of<kCount>(edge.input, edge.relation, i);
+      state.at[i] = Aggregate::merge(state.at[i], Aggregate::term(splat<Word>(weight), message));
+    }
+  }
+
+  GNN_INLINE void finish(const RelateArgs& args, const State& state, int group) const {
+    const Target<A> target{args.aggregate, args.degree ? args.degree[group] : 0,
+                           args.start.data != nullptr, static_cast<A>(args.empty_bound)};
+    Row boundary{};
+    if (target.bounded) boundary = place_.read(place_.template in<T>(args.start, group));
+    if constexpr (!Aggregate::kLinear) {
+      if (args.upstream.data) return write_slopes(args, state, group, boundary, target);
+    }
+
+    const int blocks = Aggregate::kFeatures + target.bounded;
+    T* out = place_.template in<T>(args.out, args.grouping.groups, group, blocks);
+    if (target.bounded) {
+      const Row own = place_.read(place_.template in<T>(args.own, group));
+      place_.write(out, 0, [&](int i) { return own[i]; });
+    }
+    Stats<Word, Aggregate::kFeatures> features[kCount];
+    GNN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      features[i] = Aggregate::template features<Lane>(state.at[i], boundary[i], target);
+    }
+    GNN_UNROLL
+    for (int k = 0; k < Aggregate::kFeatures; ++k) {
+      place_.write(out, k + target.bounded, [&](int i) { return features[i].at[k]; });
+    }
+  }
+
+ private:
+  GNN_INLINE void write_slopes(const RelateArgs& args, const State& state, int group,
+                               const Row& boundary, Target<A> target) const {
+    constexpr int kSlopes = Aggregate::kSlopes;
+    Stats<Word, Aggregate::kFeatures> grads[kCount];
+    GNN_UNROLL
+    for (int k = 0; k < Aggregate::kFeatures; ++k) {
+      const Row row = place_.read(place_.template in<T>(args.upstream, group), k);
+      GNN_UNROLL
+      for (int i = 0; i < kCount; ++i) grads[i].at[k] = row[i];
+    }
+    Stats<Word, kSlopes + 1> slopes[kCount];
+    GNN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      slopes[i] = Aggregate::template slopes<Lane>(state.at[i], boundary[i], target, grads[i]);
+    }
+    A* out = place_.template in<A>(args.out, args.grouping.groups, group, kSlopes);
+    GNN_UNROLL
+    for (int k = 0; k < kSlopes; ++k) place_.write(out, k, [&](int i) { return slopes[i].at[k]; });
+    if (!args.start_gradient) return;
+    place_.write(place_.template in<T>(args.start_gradient, args.grouping.groups, group, 1), 0,
+                 [&](int i) { return slopes[i].at[kSlopes]; });
+  }
+
+  Place place_;
+  const T *input_, *relation_;
+};
+
+// Grouped by source or by relation: the gradient of the group's own row.
+template <class Lane, class Relation, class Aggregate>
+class GradientPass : public RelatePass<Lane, Relation, Total> {
+  using Base = RelatePass<Lane, Relation, Total>;
+
+ public:
+  using Base::kCount;
+  using typename Base::A, typename Base::Place, typename Base::Row, typename Base::State,
+      typename Base::T, typename Base::Word;
+  using Second = std::conditional_t<Aggregate::kLinear, T, A>;
+  static constexpr int kSecondBlocks = Aggregate::kSlopes;
+
+  struct Edge {
+    Row other;
+    typename Place::template Row<Second> slopes[kSecondBlocks];
+
+    GNN_INLINE Stats<Word, kSecondBlocks> slopes_at(int i) const {
+      Stats<Word, kSecondBlocks> words;
+      GNN_UNROLL
+      for (int k = 0; k < kSecondBlocks; ++k) words.at[k] = slopes[k][i];
+      return words;
+    }
+  };
+
+  // `own` is a row of `args.own`, or -1.
+  GNN_INLINE GradientPass(const RelateArgs& args, Place place, int own)
+      : place_(place),
+        other_(Lane::pinned(place.template in<T>(args.first))),
+        slopes_(Lane::pinned(place.template in<Second>(args.second))) {
+    if (own >= 0) own_ = place.read(place.template in<T>(args.own, own));
+  }
+
+  GNN_INLINE Edge read(const RelateArgs& args, int other, int target) const {
+    Edge edge;
+    edge.other = place_.read(Base::row_of(other_, args.first, other));
+    const Second* slopes = Base::row_of(slopes_, args.second, target);
+    GNN_UNROLL
+    for (int k = 0; k < kSecondBlocks; ++k) edge.slopes[k] = place_.read(slopes, k);
+    return edge;
+  }
+
+  GNN_INLINE void add(const RelateArgs& args, const Edge& edge, A weight, State& state) const {
+    const Word factor = splat<Word>(weight * sign(args));
+    Word grads[kCount];
+    GNN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      grads[i] = factor * Aggregate::by_message(edge.slopes_at(i), factor, message(edge, i));
+    }
+    GNN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      state.at[i].at[0] += Relation::template adjoint<kCount>(grads, edge.other, i);
+    }
+  }
+
+  GNN_INLINE void finish(const RelateArgs& args, const State& state, int group) const {
+    Row start{};
+    if (args.start.data) start = place_.read(place_.template in<T>(args.start, group));
+    place_.write(place_.template in<T>(args.out, args.grouping.groups, group, 1), 0,
+                 [&](int i) { return state.at[i].at[0] + start[i]; });
+  }
+
+  // These columns' part of the gradient of the edge's weight.
+  GNN_INLINE Word by_weight(const RelateArgs& args, const Edge& edge, A weight) const {
+    const Word factor = splat<Word>(weight * sign(args));
+    Word sum{};
+    GNN_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      sum += Aggregate::by_weight(edge.slopes_at(i), factor, message(edge, i));
+    }
+    return sum * sign(args);
+  }
+
+ private:
+  GNN_INLINE static A sign(const RelateArgs& args) {
+    return std::is_same_v<Aggregate, Peak> ? sign_of<A>(args.aggregate) : 1;
+  }
+
+  GNN_INLINE Word message(const Edge& edge, int i) const {
+    return Relation::template of<kCount>(own_, edge.other, i);
+  }
+
+  Place place_;
+  const T* other_;
+  const Second* slopes_;
+  Row own_{};
+};
+
+// The rows of the edge at a position, for the gradient of its weight. All three are by index.
+struct WeighedEdge {
+  int edge, own, other, target;
+  bool counts;
+
+  GNN_INLINE WeighedEdge(const RelateArgs& args, int position)
+      : edge(args.order ? args.order[position] : position),
+        own(args.own.row(position)),
+        other(args.first.row(position)),
+        target(args.second.row(position)),
+        counts((own | other | target) >= 0 && (!args.mask || args.mask[edge])) {}
+
+  template <class Pass>
+  GNN_INLINE typename Pass::Word gradient(const RelateArgs& args, int batch, int column) const {
+    const Pass pass(args, {batch, column, args.width}, own);
+    const auto weight = static_cast<const typename Pass::A*>(args.weight)[edge];
+    return pass.by_weight(args, pass.read(args, other, target), weight);
+  }
+};
+
+}  // namespace gnnlayers

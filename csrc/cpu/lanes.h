@@ -1,0 +1,66 @@
+// The columns that a CPU thread holds in registers, for code that is shared with a GPU's lanes.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/elements.h"
+
+namespace gnnlayers::cpu::GNN_ISA {
+
+template <class A, int kBytes>
+struct VectorOf {
+  typedef A type __attribute__((vector_size(kBytes)));
+};
+
+// kWordCount words of kBytes each. A word of one element is a scalar.
+template <class A, int kBytes, int kWordCount = 1>
+struct Lane {
+  using Element = A;
+  using Scalar = A;
+  static constexpr int kPerWord = kBytes / sizeof(A);
+  using Word = std::conditional_t<kPerWord == 1, A, typename VectorOf<A, kBytes>::type>;
+  static constexpr int kWords = kWordCount, kColumns = kWords * kPerWord;
+
+  struct Words {
+    Word at[kWords];
+  };
+
+  GNN_INLINE static Words read(const A* from) {
+    Words words;
+    GNN_UNROLL
+    for (int i = 0; i < kWords; ++i) std::memcpy(&words.at[i], from + i * kPerWord, kBytes);
+    return words;
+  }
+
+  GNN_INLINE static void write(A* to, const Word* words) {
+    GNN_UNROLL
+    for (int i = 0; i < kWords; ++i) std::memcpy(to + i * kPerWord, words + i, kBytes);
+  }
+
+  GNN_INLINE static const A* pinned(const A* pointer) { return pointer; }
+
+  GNN_INLINE static Word root(Word word) {
+    if constexpr (kPerWord == 1) {
+      return std::sqrt(word);
+    } else {
+      Word roots;
+      for (int i = 0; i < kPerWord; ++i) roots[i] = std::sqrt(word[i]);
+      return roots;
+    }
+  }
+
+  GNN_INLINE static A sum(Word word) {
+    if constexpr (kPerWord == 1) {
+      return word;
+    } else {
+      A total = 0;
+      for (int i = 0; i < kPerWord; ++i) total += word[i];
+      return total;
+    }
+  }
+};
+
+template <class A>
+using ScalarLane = Lane<A, sizeof(A)>;
+
+}  // namespace gnnlayers::cpu::GNN_ISA

@@ -1,0 +1,56 @@
+// The columns that a lane holds in registers, for code that is shared with the CPU.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace gnnlayers::cuda {
+
+template <int kBytes>
+using WordOf = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+template <class T, int V>
+struct Lane {
+  using Element = T;
+  using Scalar = Accumulator<T>;
+  using Word = Scalar;
+  static constexpr int kWords = V, kColumns = V;
+
+  template <class E>
+  __device__ static Pack<E, V> read(const E* from) {
+    const auto word = __ldg(reinterpret_cast<const WordOf<sizeof(E) * V>*>(from));
+    return reinterpret_cast<const Pack<E, V>&>(word);
+  }
+
+  // As a stream, which leaves L2 to the gathered rows.
+  template <class E>
+  __device__ static void write(E* to, const Word* words) {
+    using Bits = WordOf<sizeof(E) * V>;
+    Pack<E, V> pack;
+#pragma unroll
+    for (int v = 0; v < V; ++v) pack.at[v] = static_cast<E>(words[v]);
+    __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));
+  }
+
+  // Keeps the compiler from saving the registers by working a pointer out at each use.
+  template <class E>
+  __device__ static const E* pinned(const E* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+  }
+
+  __device__ static Word root(Word word) { return sqrt(word); }
+};
+
+// The sum over a team of 2^bits neighbouring lanes, in each of them.
+template <class A>
+__device__ A team_sum(A value, int bits) {
+#pragma unroll
+  for (int gap = 1; gap < kWarp; gap *= 2) {
+    if (gap < 1 << bits) value += __shfl_xor_sync(kAllLanes, value, gap);
+  }
+  return value;
+}
+
+}  // namespace gnnlayers::cuda
