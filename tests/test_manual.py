@@ -4,6 +4,7 @@ import doctest
 import importlib
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,14 @@ def test_the_manuals_examples(page):
 def test_the_rgcn_example_learns(capsys):
     runpy.run_path(str(ROOT / "examples/train_rgcn.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_the_nbfnet_example_finds_a_true_answer_and_paths_to_it(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["explain_nbfnet.py", "--epochs=1"])
+    runpy.run_path(str(ROOT / "examples/explain_nbfnet.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    source = re.search(r"\((\w+), \w+, \?\)", printed)[1]
+    answer, path = re.search(r"(\w+) \(a held-out answer\)\n +\S+ (.*)", printed).groups()
+    assert path.startswith(f"{source} -[")
+    assert path.endswith(f"]-> {answer}")

@@ -38,7 +38,11 @@ class RGCNDistMult(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, graph: Graph, source: Tensor, relation: Tensor) -> Tensor:
-        """Scores every entity as the answer to `B` queries `(source, relation, ?)`: `[B, N]`."""
+    def forward(
+        self, graph: Graph, source: Tensor, relation: Tensor, candidates: Tensor | None = None
+    ) -> Tensor:
+        """Scores the answers to `B` queries `(source, relation, ?)`: all entities, as `[B, N]`, or
+        the `[B, K]` `candidates`."""
         z = self.dropout(self.encoder(self.entity, graph))
-        return (z[source] * self.relation[relation]) @ z.T
+        scores = (z[source] * self.relation[relation]) @ z.T
+        return scores if candidates is None else scores.gather(1, candidates)

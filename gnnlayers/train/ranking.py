@@ -1,7 +1,10 @@
-"""Filtered ranking of the answers to `(source, relation, ?)` queries."""
+"""The true and the wrong answers to `(source, relation, ?)` queries, and filtered ranking."""
+
+import math
 
 import torch
 from torch import Tensor
+from torch.special import xlog1py
 
 __all__ = ["TripleSet", "filtered_ranks", "ranking_metrics"]
 
@@ -77,3 +80,29 @@ def ranking_metrics(ranks: Tensor) -> dict[str, Tensor]:
     """Returns the means "mrr", "hits@1", "hits@3" and "hits@10" of `ranks`."""
     hits = {f"hits@{k}": (ranks <= k).float().mean() for k in _HITS_AT}
     return {"mrr": ranks.reciprocal().mean(), **hits}
+
+
+def sampled_hits(ranks: Tensor, wrong: Tensor, k: int, samples: int) -> Tensor:
+    """The chance that fewer than `k` of `samples` random wrong entities outrank each answer.
+
+    Args:
+        ranks: `[B]`, from `filtered_ranks`.
+        wrong: `[B]`, the number of wrong entities that each answer was ranked against.
+    """
+    above = ((ranks - 1) / wrong.clamp(min=1)).clamp(max=1)
+    chances = [
+        (math.log(math.comb(samples, i)) + torch.xlogy(i, above) + xlog1py(samples - i, -above))
+        for i in range(min(k, samples + 1))
+    ]
+    return torch.stack(chances).exp().sum(0).masked_fill(ranks.isinf(), 0)
+
+
+def sample_negatives(known: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Draws `count` entities for each row of a `[B, N]` mask, uniformly and with replacement from
+    those that it does not mark. Also says which rows have any; the others get an arbitrary entity.
+    """
+    passed = (~known).cumsum(1)
+    total = passed[:, -1:]
+    draws = torch.randint(2**62, (len(known), count), device=known.device) % total.clamp(min=1)
+    negatives = torch.searchsorted(passed, draws, right=True)
+    return negatives.clamp_(max=known.shape[1] - 1), total[:, 0] > 0

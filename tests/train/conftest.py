@@ -15,8 +15,8 @@ def _in_empty_folder(tmp_path, monkeypatch):
 def write_kg(tmp_path):
     """Writes `data/tiny/{train,valid,test}.txt` from triples spelled like "a r b, b r c"."""
 
-    def write(**splits):
-        folder = tmp_path / "data" / "tiny"
+    def write(name="tiny", **splits):
+        folder = tmp_path / "data" / name
         folder.mkdir(parents=True)
         for split, triples in splits.items():
             lines = triples.replace(", ", "\n").replace(" ", "\t")

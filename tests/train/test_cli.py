@@ -46,6 +46,18 @@ def test_umls_round_trip(device, capsys):
 
 
 @pytest.mark.usefixtures("_tiny")
+@pytest.mark.parametrize("name", ["umls", "fb237_v1", "wn18rr_v1", "fb15k237", "wn18rr"])
+def test_the_nbfnet_configs_run(write_kg, device, name):
+    options = ["--data.name=tiny", f"--trainer.accelerator={device}", "--trainer.max_epochs=2"]
+    if inductive := name.endswith("v1"):
+        write_kg("other", train="x r y, y s z", test="x r z")
+        options.append("--data.test_name=other")
+    metrics = run(["fit", f"--config=nbfnet_{name}", *options])
+    assert 0.25 <= metrics["test_mrr"] <= 1
+    assert ("test_hits@10_50" in metrics) == inductive
+
+
+@pytest.mark.usefixtures("_tiny")
 def test_fit_tests_the_best_checkpoint_rather_than_the_last(capsys):
     # Without learning no later epoch improves on the first.
     main(["fit", *TINY, "--trainer.max_epochs=3", "--model.optimizer.lr=0"])

@@ -1,3 +1,6 @@
+import gzip
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -54,6 +57,53 @@ def test_hide_batch_drops_exactly_the_batchs_own_edges(hide_batch):
         own = torch.stack([batch.source, batch.relation, batch.target], dim=1).tolist()
         left = torch.tensor([e for e in edges(data.graph) if not (hide_batch and list(e) in own)])
         torch.testing.assert_close(conv(x, batch.graph), conv(x, left[:, ::2].T, left[:, 1]))
+
+
+def test_hide_parallel_drops_every_edge_between_the_two_entities(write_kg):
+    write_kg(train="a r b, b s a, a s b, b r c, c r c", test="a r c")
+    data = KnowledgeGraphData("tiny", batch_size=1, hide_parallel=True)
+    for batch in data.train_dataloader():
+        ends = {batch.source[0].item(), batch.target[0].item()}
+        assert batch.graph.mask.tolist() == [
+            set(e) != ends for e in data.graph.edge_index.T.tolist()
+        ]
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+def test_one_direction_asks_for_as_many_heads_as_tails(batch_size):
+    data = KnowledgeGraphData("UMLS", batch_size=batch_size, both_directions=False)
+    asked, heads = set(), 0
+    for batch in data.train_dataloader():
+        assert batch.known.gather(1, batch.target[:, None]).all()
+        for source, relation, target in torch.stack(batch[1:4], 1).tolist():
+            heads += relation >= 46
+            asked.add(
+                (source, relation, target) if relation < 46 else (target, relation - 46, source)
+            )
+    assert len(asked) == 5216
+    assert heads == pytest.approx(5216 / 2, abs=150 if batch_size == 1 else 0)
+
+
+def test_an_inductive_test_has_its_own_entities_and_the_same_relations(write_kg):
+    write_kg(train="a r b, b s c", valid="a s c")
+    write_kg("other", train="x s y", valid="x s w", test="x s z")
+    write_kg("alien", train="x t y", test="x s z")
+    data = KnowledgeGraphData("tiny", test_name="other")
+    ((validation,),), (batch,) = data.val_dataloader(), data.test_dataloader()
+    w, x, y, z = range(4)
+    assert validation.graph is data.graph
+    assert edges(batch.graph) == [(x, S, y), (y, S_INVERSE, x)]
+    assert known_answers(batch) == {(x, S): [w, y, z], (z, S_INVERSE): [x]}
+    with pytest.raises(ValueError, match=r"test_name 'alien' has relations .*\['t'\]"):
+        KnowledgeGraphData("tiny", test_name="alien")
+
+
+def test_files_may_be_gzipped(write_kg):
+    write_kg(test="b r a")
+    with pytest.raises(FileNotFoundError, match=r"train\.txt is missing"):
+        KnowledgeGraphData("tiny")
+    Path("data/tiny/train.txt.gz").write_bytes(gzip.compress(b"a\tr\tb\r\n"))
+    assert edges(KnowledgeGraphData("tiny").graph) == [(0, 0, 1), (1, 1, 0)]
 
 
 def test_umls_is_bundled():

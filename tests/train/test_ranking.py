@@ -3,8 +3,10 @@ import math
 
 import pytest
 import torch
+from scipy.stats import binom
 
 from gnnlayers.train import TripleSet, filtered_ranks, ranking_metrics
+from gnnlayers.train.ranking import sample_negatives, sampled_hits
 
 
 def rank_by_sorting(scores, target, known):
@@ -84,3 +86,21 @@ def test_a_wrong_shape_names_the_argument(argument):
     arguments[argument] = arguments[argument][0]
     with pytest.raises(ValueError, match=f"^{argument} must"):
         filtered_ranks(**arguments)
+
+
+def test_negatives_are_uniform_over_the_wrong_entities(device):
+    known = torch.tensor([[1, 0, 1, 0, 0, 1], [0, 1, 1, 1, 1, 1], [1] * 6], device=device).bool()
+    negatives, exist = sample_negatives(known, 6000)
+    assert exist.tolist() == [True, True, False]
+    counts = [row.bincount(minlength=6).tolist() for row in negatives]
+    assert counts[0] == pytest.approx([0, 2000, 0, 2000, 2000, 0], rel=0.08)
+    assert counts[1] == [6000, 0, 0, 0, 0, 0]
+    assert len(counts[2]) == 6
+
+
+def test_sampled_hits_are_the_binomial_tail(device):
+    ranks = torch.tensor([1, 2, 21, 60, 101, torch.inf, 1], device=device)
+    wrong = torch.tensor([100] * 6 + [0], device=device)
+    expected = [binom.cdf(9, 50, (rank - 1) / 100) for rank in (1, 2, 21, 60, 101)] + [0, 1]
+    assert sampled_hits(ranks, wrong, 10, 50).tolist() == pytest.approx(expected, abs=1e-5)
+    assert sampled_hits(ranks, wrong, 10, 5).tolist() == pytest.approx([1] * 5 + [0, 1], abs=1e-5)

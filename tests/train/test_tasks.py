@@ -11,9 +11,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 
 class PreferLowIds(torch.nn.Module):
-    def forward(self, graph, source, relation):
+    def forward(self, graph, source, relation, candidates=None):
         assert graph.device == source.device
-        return -torch.arange(4.0, device=source.device).expand(len(source), 4)
+        self.asked = candidates
+        everyone = torch.arange(4.0, device=source.device).expand(len(source), 4)
+        return -(everyone if candidates is None else candidates.float())
 
 
 class FeaturesAsLogits(torch.nn.Module):
@@ -50,6 +52,41 @@ def test_link_loss_sets_an_answer_against_wrong_entities_only(write_kg, monkeypa
 
     expected = (loss(1, [0, 3]) + loss(2, [0, 3]) + 2 * loss(0, [1, 2, 3])) / 4
     assert task.training_step(batch).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("temperature", [None, 0.5])
+def test_sampled_loss_weighs_the_answer_like_all_its_rivals(write_kg, monkeypatch, temperature):
+    write_kg(train="a r b, a r c, d s a, d s b, d s c, d s d", test="a r d")
+    (batch,) = KnowledgeGraphData("tiny").train_dataloader()
+    task = LinkPrediction(PreferLowIds(), num_negatives=5, adversarial_temperature=temperature)
+    monkeypatch.setattr(task, "log", lambda *args, **kwargs: None)
+    loss, expected = task.training_step(batch), 0
+
+    for (answer, *rivals), known in zip(task.network.asked.tolist(), batch.known, strict=True):
+        expected += math.log(1 + math.exp(answer))
+        if not known.all():
+            assert not known[rivals].any()
+            weights = {e: math.exp(-e / temperature) if temperature else 1 for e in rivals}
+            total = sum(weights[e] for e in rivals)
+            expected += sum(weights[e] / total * math.log(1 + math.exp(-e)) for e in rivals)
+    assert task.network.asked[:, 0].tolist() == batch.target.tolist()
+    assert loss.item() == pytest.approx(expected / 2 / 12)
+
+
+def test_hits_among_a_sample_counts_wrong_entities_only(write_kg, device):
+    write_kg(train="a r b", valid="c s d", test="a r c")
+    task = LinkPrediction(PreferLowIds(), hits_among=19)
+    (metrics,) = trainer(device).test(task, KnowledgeGraphData("tiny"), verbose=False)
+    # The head is first. One of the tail's two rivals beats it, so 9 or fewer of 19 half the time.
+    assert metrics["test_hits@10_19"] == pytest.approx((1 + 0.5) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_negatives": 0}, {"hits_among": -1}, {"adversarial_temperature": 1}]
+)
+def test_bad_link_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        LinkPrediction(PreferLowIds(), **options)
 
 
 def test_node_metrics_count_only_the_split(device):
