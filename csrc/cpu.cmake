@@ -15,8 +15,8 @@ endif()
 target_link_libraries(_cpu PRIVATE threads)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT csrc/cpu/map.cpp csrc/cpu/matmul.cpp csrc/cpu/norm.cpp
-              csrc/cpu/reduce.cpp csrc/cpu/relate.cpp)
+  add_library(${name} OBJECT csrc/cpu/attend.cpp csrc/cpu/map.cpp csrc/cpu/matmul.cpp
+              csrc/cpu/norm.cpp csrc/cpu/reduce.cpp csrc/cpu/relate.cpp)
   target_compile_definitions(${name} PRIVATE GNN_ISA=${name})
   # Without trapping math, loops that select between two values vectorise.
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})

@@ -12,7 +12,7 @@ import torch
 
 import gnnlayers
 
-FUSED_GRADIENTS = "softmax_gradient", "relate_gradient", "normalise_gradient"
+FUSED_GRADIENTS = "softmax_gradient", "relate_gradient", "attend_gradient", "normalise_gradient"
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -2,6 +2,7 @@
 // take. gnnlayers/_backend/kernels.py says what each argument is.
 #include "binding/kernels.h"
 
+#include <optional>
 #include <string_view>
 
 #include "binding/tensors.h"
@@ -17,6 +18,8 @@ constexpr Name kReducers[] = {"sum",         "min",     "max",    "counted min",
 constexpr Name kRelateSteps[] = {"aggregate", "gradient", "weight gradient"};
 constexpr Name kRelations[] = {"add", "mul", "rotate"};
 constexpr Name kAggregates[] = {"sum", "mean", "min", "max", "pna"};
+constexpr Name kAttendSteps[] = {"forward", "target gradient", "source gradient"};
+constexpr Name kScores[] = {"additive", "gatv2", "dot"};
 
 // A tensor without elements has no address, but null means absent.
 const void* const kNoElements = reinterpret_cast<void*>(16);
@@ -213,6 +216,68 @@ void call_relate(py::tuple where, int dtype, py::tuple kind, py::tuple grouping,
   if (args.out) call.run(relate, args);
 }
 
+// None, rows [rows, heads, width] on 16-byte boundaries, or scalars [rows, heads].
+Operand heads_operand_of(Call& call, py::handle tensor) {
+  if (tensor.is_none()) return {};
+  const Axes size = sizes(tensor);
+  const int64_t bytes = element_size(tensor);
+  const auto operand = [&]() -> std::optional<Operand> {
+    const Axes stride = strides(tensor);
+    const void* data = address(tensor);
+    const int64_t row = size[0] > 1 ? stride[0] : 0, head = size[1] > 1 ? stride[1] : 0;
+    const bool aligned = (reinterpret_cast<uintptr_t>(data) | row * bytes | head * bytes) % 16 == 0;
+    if (data && (row > kMostColumns || (size.count() == 3 && (stride[2] != 1 || !aligned))))
+      return {};
+    return Operand{data ? data : kNoElements,          nullptr, checked_count(size[0]),
+                   static_cast<uint32_t>(row * bytes), head,    1};
+  };
+  if (const auto found = operand()) return *found;
+  tensor = call.copy(tensor);
+  return operand().value();
+}
+
+// `kind` is (step, score, factor), `edges` (order, neighbour, mask), and `dropout` (seed,
+// threshold, scale). `values` and `outs` are in the order of AttendArgs.
+void call_attend(py::tuple where, int dtype, py::tuple kind, py::tuple grouping, py::tuple edges,
+                 py::list values, py::tuple dropout, py::list outs) {
+  Call call(where);
+  const Axes size = sizes(values[0]);
+  if (size[1] * size[2] > kMostColumns / 64 || size[2] > kWidestHead) {
+    throw py::value_error("gnnlayers attends to at most 2^22 features of a node, got " +
+                          std::to_string(size[1] * size[2]));
+  }
+  const auto operand = [&](int i) { return heads_operand_of(call, values[i]); };
+  py::handle att = call.contiguous(values[5]);
+  if (reinterpret_cast<uintptr_t>(address(att)) % 16) att = call.copy(att);
+  call.run(attend, AttendArgs{named<AttendStep>(kind[0].cast<Name>(), kAttendSteps),
+                              static_cast<DType>(dtype),
+                              named<ScoreKind>(kind[1].cast<Name>(), kScores),
+                              static_cast<int>(size[1]),
+                              static_cast<int>(size[2]),
+                              kind[2].cast<double>(),
+                              grouping_of(grouping),
+                              address<int32_t>(edges[0]),
+                              address<int32_t>(edges[1]),
+                              address<uint8_t>(call.contiguous(edges[2])),
+                              operand(0),
+                              operand(1),
+                              operand(2),
+                              operand(3),
+                              operand(4),
+                              address(att),
+                              address<int64_t>(dropout[0]),
+                              dropout[1].cast<uint32_t>(),
+                              dropout[2].cast<double>(),
+                              address(outs[0]),
+                              address(outs[1]),
+                              address(outs[2]),
+                              address(outs[3]),
+                              address(outs[4]),
+                              address(outs[5]),
+                              address(outs[6]),
+                              address(outs[7])});
+}
+
 void call_normalise(py::tuple where, int dtype, py::list values, py::handle upstream,
                     double epsilon, bool rectifies, int parts, py::handle out, py::handle sums) {
   Call call(where);
@@ -255,6 +320,7 @@ void bind_kernels(py::module_& module) {
   module.def("segment", call_segment);
   module.def("reduce", call_reduce);
   module.def("map", call_map);
+  module.def("attend", call_attend);
   module.def("relate", call_relate);
   module.def("normalise", call_normalise);
   module.def("typed_matmul", call_matmul<typed_matmul>);

@@ -89,6 +89,9 @@ class Call {
     return tensor.is_none() ? tensor : keep(call(tensor, GNN_NAME("contiguous")));
   }
 
+  // A contiguous copy, which lies at the start of an allocation.
+  py::handle copy(py::handle tensor) { return contiguous(keep(call(tensor, GNN_NAME("clone")))); }
+
   // Runs kernel(arguments..., context) without the GIL.
   template <class Kernel, class... Arguments>
   void run(Kernel kernel, const Arguments&... arguments) {

@@ -1,6 +1,7 @@
 // The kernels. Each device's module defines all of them, and one binding serves both.
 #pragma once
 
+#include "common/attend.h"
 #include "common/edges.h"
 #include "common/group.h"
 #include "common/matmul.h"
@@ -17,6 +18,7 @@ void segment(const int32_t* sorted, const Grouping& grouping, const Context& con
 
 void reduce(const ReduceArgs& args, const Context& context);
 void map(const MapArgs& args, const Context& context);
+void attend(const AttendArgs& args, const Context& context);
 void relate(const RelateArgs& args, const Context& context);
 void normalise(const NormArgs& args, const Context& context);
 void typed_matmul(const MatmulArgs& args, const Context& context);

@@ -1,26 +1,10 @@
-// The relate kernel's arithmetic. A Word is an accumulator on a GPU and a vector of them on a CPU,
-// so nothing here branches on one. A new message or aggregate is one functor and one dispatch case.
+// The relate kernel's arithmetic. A new message or aggregate is one functor and one dispatch case.
 #pragma once
 
 #include "common/relate.h"
+#include "common/words.h"
 
 namespace gnnlayers {
-
-// A product that is never fused with a sum, so that every pass finds the same message and a tie is
-// seen as one. The CPU's file is compiled without contraction.
-template <class Word>
-GNN_INLINE Word times(Word a, Word b) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<Word, float>) return __fmul_rn(a, b);
-  if constexpr (std::is_same_v<Word, double>) return __dmul_rn(a, b);
-#endif
-  return a * b;
-}
-
-template <class Word, class A>
-GNN_INLINE Word splat(A value) {
-  return value - Word{};
-}
 
 // A relation cuts a row into kParts, and a lane holds kCount words, as many of each part. `of` is
 // word i of the message, and `adjoint` that of its gradient by one operand. All are commutative, so

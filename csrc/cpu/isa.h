@@ -8,6 +8,7 @@
 #define GNN_VECTORISED_KERNELS(X) \
   X(reduce, ReduceArgs)           \
   X(map, MapArgs)                 \
+  X(attend, AttendArgs)           \
   X(relate, RelateArgs)           \
   X(normalise, NormArgs)          \
   X(typed_matmul, MatmulArgs)     \

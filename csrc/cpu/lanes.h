@@ -52,10 +52,14 @@ struct Lane {
   GNN_INLINE static A sum(Word word) {
     if constexpr (kPerWord == 1) {
       return word;
+    } else if constexpr (kBytes == 16) {
+      return kPerWord == 2 ? word[0] + word[1]
+                           : (word[0] + word[kPerWord - 2]) + (word[1] + word[kPerWord - 1]);
     } else {
-      A total = 0;
-      for (int i = 0; i < kPerWord; ++i) total += word[i];
-      return total;
+      using Half = Lane<A, kBytes / 2>;
+      typename Half::Word halves[2];
+      std::memcpy(halves, &word, kBytes);
+      return Half::sum(halves[0] + halves[1]);
     }
   }
 };

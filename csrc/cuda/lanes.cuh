@@ -17,20 +17,30 @@ struct Lane {
   using Word = Scalar;
   static constexpr int kWords = V, kColumns = V;
 
+  // The columns move in words of up to 16 bytes.
+  template <class E>
+  using Bits = WordOf<alignof(Pack<E, V>)>;
+  template <class E>
+  static constexpr int kMoves = sizeof(Pack<E, V>) / sizeof(Bits<E>);
+
   template <class E>
   __device__ static Pack<E, V> read(const E* from) {
-    const auto word = __ldg(reinterpret_cast<const WordOf<sizeof(E) * V>*>(from));
-    return reinterpret_cast<const Pack<E, V>&>(word);
+    Bits<E> bits[kMoves<E>];
+#pragma unroll
+    for (int i = 0; i < kMoves<E>; ++i) bits[i] = __ldg(reinterpret_cast<const Bits<E>*>(from) + i);
+    return reinterpret_cast<const Pack<E, V>&>(bits);
   }
 
   // As a stream, which leaves L2 to the gathered rows.
   template <class E>
   __device__ static void write(E* to, const Word* words) {
-    using Bits = WordOf<sizeof(E) * V>;
     Pack<E, V> pack;
 #pragma unroll
     for (int v = 0; v < V; ++v) pack.at[v] = static_cast<E>(words[v]);
-    __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));
+#pragma unroll
+    for (int i = 0; i < kMoves<E>; ++i) {
+      __stcs(reinterpret_cast<Bits<E>*>(to) + i, reinterpret_cast<const Bits<E>*>(&pack)[i]);
+    }
   }
 
   // Keeps the compiler from saving the registers by working a pointer out at each use.

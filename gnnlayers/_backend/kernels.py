@@ -119,6 +119,21 @@ def relate(
     _call("relate", out, FLOATS[dtype], kind, grouping, edges, reads, *rest)
 
 
+def attend(
+    kind: tuple[str, str, float],
+    grouping: Groups,
+    edges: tuple[Tensor | None, Tensor, Tensor | None],
+    values: list[Any],
+    dropout: tuple[Tensor | None, int, float],
+    outs: list[Tensor | None],
+) -> None:
+    """`kind` is the step, the score and its factor. `edges` is their order, other end and mask, and
+    `dropout` the seed, the threshold and the scale. See csrc/common/attend.h for the rest."""
+    _call(
+        "attend", values[0], FLOATS[values[0].dtype], kind, grouping, edges, values, dropout, outs
+    )
+
+
 def normalise(
     values: Sequence[Tensor],
     upstream: Tensor | None,

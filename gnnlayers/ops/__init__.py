@@ -1,5 +1,6 @@
 """Ops with the signatures of the libraries that they come from."""
 
+from gnnlayers.ops.attention import dot_attention, gat_attention, gatv2_attention
 from gnnlayers.ops.csr import csrmask, csrmm, csrsum
 from gnnlayers.ops.matmul import gather_mm, grouped_matmul, segment_matmul
 from gnnlayers.ops.messages import gsddmm, gspmm
@@ -14,8 +15,11 @@ __all__ = [
     "csrmask",
     "csrmm",
     "csrsum",
+    "dot_attention",
     "edge_softmax",
+    "gat_attention",
     "gather_mm",
+    "gatv2_attention",
     "generalized_rspmm",
     "generalized_spmm",
     "grouped_matmul",

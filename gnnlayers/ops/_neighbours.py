@@ -1,4 +1,4 @@
-"""What the classic layers ask of a graph: a reduction over each node's neighbours, and degrees."""
+"""What the untyped layers ask of a graph: a reduction over each node's neighbours, and degrees."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph._groupings import Edges, Groupings
-from gnnlayers.ops._broadcast import broadcast
+from gnnlayers.ops._broadcast import broadcast, flat_rows
 from gnnlayers.ops._edges import reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
 
@@ -26,8 +26,15 @@ class Neighbours:
         self.num_edges = groupings.indices["source"].shape[0]
         self.num_targets = groupings.sizes[self._target]
 
-    def _edges(self, *on_sources: Tensor) -> Edges:
-        grouped = any(wants_gradient(tensor) for tensor in on_sources)
+    @property
+    def size(self) -> tuple[int, int]:
+        """The numbers of nodes for row 0 and for row 1."""
+        return self._groupings.sizes["source"], self._groupings.sizes["target"]
+
+    def edges(self, *on_sources: Tensor | None) -> Edges:
+        """With the targets as side 1 and the sources as side 2, which is grouped if any of these
+        tensors wants a gradient."""
+        grouped = any(tensor is not None and wants_gradient(tensor) for tensor in on_sources)
         return self._groupings.edges({self._target: True, self._source: grouped}, self._mask)
 
     def reduce(
@@ -38,11 +45,11 @@ class Neighbours:
         source_weight: Tensor | None = None,
     ) -> Tensor:
         """Of `edge_weight[e] * source_weight[j] * x[j]`."""
-        edges, weight, side = self._edges(x), edge_weight, EDGE
+        edges, weight, side = self.edges(x), edge_weight, EDGE
         if source_weight is not None and edge_weight is not None:
             factors = Operand(edge_weight[:, None], EDGE), Operand(source_weight[:, None], _SOURCE)
             weight = reduce_edges(
-                self._edges(source_weight), Message("mul", *factors), EDGE
+                self.edges(source_weight), Message("mul", *factors), EDGE
             ).squeeze(1)
         elif source_weight is not None:
             weight, side = source_weight, _SOURCE
@@ -56,7 +63,7 @@ class Neighbours:
         self, x: Tensor, edge_attr: Tensor, reducer: str, edge_weight: Tensor | None
     ) -> Tensor:
         """Of `edge_weight[e] * relu(x[j] + edge_attr[e])`."""
-        edges = self._edges(x)
+        edges = self.edges(x)
 
         def run(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
             weight = _weighting(edge_weight, EDGE, lhs)
@@ -84,8 +91,25 @@ class Neighbours:
             own = weight.new_zeros(nodes).index_add(0, node, kept)
             weight = torch.cat([weight, torch.where(last < 0, fill, own)])
         if mask is not None:
-            mask = torch.cat([mask, mask.new_ones(nodes)])
+            mask = torch.cat([mask, mask.new_ones(min(self.size))])
         return Neighbours(self._groupings.with_loops(), mask, self._reverse), weight
+
+    def reduce_others(self, edge_attr: Tensor, reducer: str) -> Tensor:
+        """Over the edges that are no loops, for each node of row 1 whatever the direction."""
+        indices = self._groupings.indices
+        others = self._groupings.part("others", lambda: indices["source"] != indices["target"])
+        mask = others if self._mask is None else others & self._mask
+        edges = self._groupings.edges({"target": True}, mask)
+        return flat_rows(
+            edge_attr,
+            lambda rows: reduce_edges(edges, Message("copy", Operand(rows, EDGE)), 1, reducer),
+        )
+
+    def present_edges(self) -> tuple[Tensor, Tensor]:
+        """The numbers and the `edge_index` of the edges that `with_loops` did not drop."""
+        source, target = self._groupings.indices["source"], self._groupings.indices["target"]
+        kept = self._groupings.part("present", lambda: ((source | target) >= 0).nonzero()[:, 0])
+        return kept, torch.stack([source, target]).index_select(1, kept).long()
 
     def inverse_root_degree(self, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
         """One over the root of each node's weighted in-degree, and 0 where that is 0."""
@@ -97,7 +121,7 @@ class Neighbours:
         if weight is None:
             weight = groupings.indices["source"].new_ones(1, dtype=dtype).expand(self.num_edges)
         message = Message("copy", Operand(weight[:, None], EDGE))
-        return _inverse_root(reduce_edges(self._edges(), message, _TARGET).squeeze(1))
+        return _inverse_root(reduce_edges(self.edges(), message, _TARGET).squeeze(1))
 
 
 def _weighting(weight: Tensor | None, side: int, like: Tensor) -> Operand | None:

@@ -7,6 +7,7 @@ from gnnlayers._backend.kernels import Grouping, accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.graph._cache import cached
 from gnnlayers.graph._group import group
+from gnnlayers.graph._groupings import Groupings
 from gnnlayers.ops._checks import autocast
 from gnnlayers.ops._edges import gather_rows, reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
@@ -37,6 +38,15 @@ def _by_id(
     return by_id, Rows(relation, relations, group(relation, relations)[1])
 
 
+def _nodes_of_pairs(groupings: Groupings, end: str) -> Rows:
+    return Rows(groupings.pairs(end).node, groupings.sizes[end], groupings.pairs_by_node(end)[1])
+
+
+def pair_products(groupings: Groupings, end: str, x: Tensor, weight: Tensor) -> Tensor:
+    """`x[node] @ weight[relation]` for each distinct pair at that end of the edges."""
+    return typed_matmul(x, groupings.pairs(end).ptr, weight, gather=_nodes_of_pairs(groupings, end))
+
+
 class RelationalSum:
     """`out[i] = sum over r of (reduce over edges (j, r, i) of edge_weight * x[j]) @ weight[r]`.
 
@@ -60,12 +70,13 @@ class RelationalSum:
             x = autocast(x)  # an extreme is still chosen in x's own precision
         if self._linear and 2 * weight.shape[-1] <= weight.shape[-2]:
             # Narrowing first leaves the edges much less to carry.
-            ptr = self._groupings.pairs(self._source).ptr
-            narrow = typed_matmul(x, ptr, weight, gather=self._nodes_of_pairs(self._source))
+            narrow = pair_products(self._groupings, self._source, x, weight)
             return self._reduce(narrow, self._source_pair, self._target)
         reduced = autocast(self._reduce(x, self._source, self._target_pair))
         ptr = self._groupings.pairs(self._target).ptr
-        return typed_matmul(reduced, ptr, weight, scatter=self._nodes_of_pairs(self._target))
+        return typed_matmul(
+            reduced, ptr, weight, scatter=_nodes_of_pairs(self._groupings, self._target)
+        )
 
     def of_ids(self, ids: Tensor | None, weight: Tensor, comp: Tensor | None) -> Tensor:
         """Reduces rows `ids[j]` of `weight[r]`, or with bases of `comp[r] @ weight`.
@@ -93,12 +104,6 @@ class RelationalSum:
     def _cut(self, tensor: Tensor, side: str) -> Tensor:
         size = self._groupings.sizes[side]
         return tensor if tensor.shape[0] == size else tensor[:size]
-
-    def _nodes_of_pairs(self, end: str) -> Rows:
-        groupings = self._groupings
-        return Rows(
-            groupings.pairs(end).node, groupings.sizes[end], groupings.pairs_by_node(end)[1]
-        )
 
     def _shares(self, like: Tensor) -> Tensor:
         """One over each (target, relation) pair's number of edges."""

@@ -29,7 +29,7 @@ class _Sizes(NamedTuple):
 
 
 def _per_group(edges: Edges, combine: str, reducer: str, *operands: Tensor) -> list[Tensor]:
-    grouping, (order, _) = edges.grouped_by(_GROUP)
+    grouping, (order, *_) = edges.grouped_by(_GROUP)
     like, count = operands[0], 2 if reducer == "softmax" else 1
     outs = [like.new_empty(edges.sizes[_GROUP], like.shape[1]) for _ in range(count)]
     reads: list[Any] = [(operand, order) for operand in operands] + [None] * (4 - len(operands))
@@ -113,7 +113,8 @@ _softmax = _Softmax("softmax", _Sizes)
 _gradient = _Gradient("softmax_gradient", _Sizes)
 
 
-def _normalise(edges: Edges, scores: Tensor) -> Tensor:
+def softmax_over(edges: Edges, scores: Tensor) -> Tensor:
+    """Of the edges in each row of side 1."""
     wide = scores.to(kernels.accumulator(scores.dtype))
     weights = flat_rows(wide, lambda rows: _softmax([rows], edges.tensors, _Sizes(edges.sizes))[0])
     return weights.to(scores.dtype)
@@ -152,7 +153,7 @@ def edge_softmax(
         tensors = [as_index("eids", eids, (None,), device), groupings.indices[side], mask]
         edges = cached(_subset, tensors, groupings.sizes[side], device=device)
     check_shape("logits", logits, (edges.sizes[EDGE], *logits.shape[1:]))
-    return _normalise(edges, logits)
+    return softmax_over(edges, logits)
 
 
 def softmax_csr(src: Tensor, ptr: Tensor, dim: int = 0) -> Tensor:
@@ -167,4 +168,4 @@ def softmax_csr(src: Tensor, ptr: Tensor, dim: int = 0) -> Tensor:
     if not isinstance(dim, int) or not -axes <= dim < axes:
         raise ValueError(f"dim must be an integer in [{-axes}, {axes}), got {dim!r}")
     edges = segments("ptr", ptr, src.shape[dim], src.device)
-    return _normalise(edges, src.movedim(dim, 0)).movedim(0, dim).contiguous()
+    return softmax_over(edges, src.movedim(dim, 0)).movedim(0, dim).contiguous()

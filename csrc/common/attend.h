@@ -1,0 +1,89 @@
+// Arguments of the attend kernel: for each target and head, the softmax of its edges' scores and
+// the sum of their values under it; and the gradients, which find the weights again.
+#pragma once
+
+#include "common/edges.h"
+
+namespace gnnlayers {
+
+enum class ScoreKind { kAdditive, kGatv2, kDot };
+
+// The first two are grouped by target, and the last by source. Each needs the one before it.
+enum class AttendStep { kForward, kTargetGradient, kSourceGradient };
+
+// What the GPU's lanes can hold of a head.
+constexpr int kWidestHead = 256;
+
+// Whether an edge's weight is dropped is a hash of the seed, the edge and the head, so that every
+// step draws the same mask. gnnlayers/ops/_dropout.py has the same function.
+struct Dropout {
+  uint32_t low = 0, high = 0;  // of the seed
+  uint32_t threshold = 0;      // hashes below it are dropped
+
+  GNN_INLINE static uint32_t mix(uint32_t word) {
+    word = (word ^ (word >> 16)) * 0x7feb352du;
+    word = (word ^ (word >> 15)) * 0x846ca68bu;
+    return word ^ (word >> 16);
+  }
+
+  GNN_INLINE bool keeps(int edge, int head) const {
+    return mix(mix(edge + low) + high + head * 0x9e3779b9u) >= threshold;
+  }
+};
+
+// A target's softmax, and what the gradient of a source needs of it.
+template <class A>
+struct alignas(2 * sizeof(A)) Normaliser {
+  A largest, share;  // the log-sum-exp, in two parts so that large scores keep their weights
+};
+
+template <class A>
+struct alignas(16) Summary {
+  A largest, share;
+  A mean;   // of the weights' gradients, under the weights
+  A score;  // the target's own part, if the score is additive
+};
+
+// Operands have no index. Rows are [rows, heads, width], on 16-byte boundaries, and scalars are
+// [rows, heads] in the accumulator's type. Outputs are contiguous, and null if they are not wanted.
+struct AttendArgs {
+  AttendStep step;
+  DType dtype;
+  ScoreKind score;
+  int heads, width;
+  double factor;  // a leaky ReLU's slope, or a dot product's scale
+
+  Grouping grouping;
+  const int32_t* order;      // the edge at each position; null if it is the position
+  const int32_t* neighbour;  // the other end at each position
+  const uint8_t* mask;       // for each edge; may be null
+
+  //                  kAdditive            kGatv2           kDot
+  Operand value;   // rows                 rows             rows
+  Operand source;  // scalars              absent           the keys
+  Operand target;  // scalars, or absent   rows             the queries
+  Operand edge;    // scalars, or absent   rows, or absent  rows for keys and values, or absent
+  Operand upstream;
+  // In the accumulator's type. kGatv2: [heads, width]. kAdditive: null, or [2, heads, width] if
+  // the source's and the target's scalars are their dot products with one tensor of values. The
+  // gradient of the values then includes those of the scalars.
+  const void* att;
+
+  const int64_t* seed;  // null without dropout
+  uint32_t threshold;
+  double kept_scale;
+
+  void *out, *normalisers, *summaries;
+  void *value_gradient, *source_gradient, *target_gradient, *edge_gradient, *att_gradient;
+
+  GNN_INLINE int neighbours() const {
+    return step == AttendStep::kSourceGradient ? upstream.rows : value.rows;
+  }
+  GNN_INLINE bool names_edges() const { return mask || edge.data || seed; }
+  GNN_INLINE int att_rows() const { return score == ScoreKind::kAdditive ? 2 : 1; }
+  GNN_INLINE Dropout dropout_of(int64_t drawn) const {
+    return {static_cast<uint32_t>(drawn), static_cast<uint32_t>(drawn >> 32), threshold};
+  }
+};
+
+}  // namespace gnnlayers

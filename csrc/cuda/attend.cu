@@ -1,0 +1,255 @@
+// The attend kernel. A team owns one chunk of the work list and one slab of whole heads. Each of
+// its lanes finds one edge, and the team then reads those edges a few at a time. Chunks of a split
+// group leave their states, which a second launch of the same kernel merges in their order.
+#include "common/kernels.h"
+#include "cuda/attend_passes.cuh"
+#include "cuda/slabs.cuh"
+
+namespace gnnlayers {
+namespace cuda {
+namespace {
+
+constexpr int kBlock = 128;
+
+template <class A>
+struct Teams {
+  int team_bits, line_bits;
+  const WorkItem* work;
+  int items;
+  bool merges;
+  A* partials;  // [slots, state, lanes]
+  int lanes;    // of all slabs
+  A* att_sums;  // [blocks, rows, heads, width]; null if not wanted
+
+  int64_t blocks() const { return divide_up(int64_t{items} << team_bits, kBlock); }
+};
+
+template <class Pass>
+constexpr int kEdgesInFlight = Pass::kGathered == 1 && !Pass::kHeavy ? 4 : 2;
+
+// As many blocks as fit a multiprocessor without spilling.
+template <class Pass>
+constexpr int kResident = sizeof(typename Pass::A) == 8 ? 2
+                          : Pass::kHeavy                ? 4
+                                                        : 7;
+
+template <class Pass, class A>
+__device__ void add_edges(const AttendArgs& args, Pass& pass, WorkItem chunk, int team,
+                          int line_bits, A* state) {
+  constexpr int N = kEdgesInFlight<Pass>, kDots = Pass::kDots;
+  const bool named = args.names_edges();
+  int position = chunk.begin + (threadIdx.x & (team - 1)), next = -1, next_id = 0;
+  const auto fetch = [&] {
+    next = -1;
+    if (position >= chunk.end) return;
+    next = __ldg(args.neighbour + position);
+    if (named) next_id = args.order ? __ldg(args.order + position) : position;
+  };
+
+  fetch();
+#pragma unroll 1
+  for (int left = __reduce_max_sync(kAllLanes, chunk.end - chunk.begin); left > 0; left -= team) {
+    const int id = next_id;
+    const bool exists = static_cast<unsigned>(next) < static_cast<unsigned>(args.neighbours());
+    const int neighbour = exists && (!args.mask || __ldg(args.mask + id)) ? next : -1;
+    position += team;
+    fetch();
+#pragma unroll 1
+    for (int finder = 0; finder < lesser(team, left); finder += N) {
+      typename Pass::Edge edges[N];
+      bool found[N];
+      int ids[N];
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        const int row = __shfl_sync(kAllLanes, neighbour, finder + e, team);
+        ids[e] = named ? __shfl_sync(kAllLanes, id, finder + e, team) : 0;
+        if ((found[e] = row >= 0)) pass.read(args, row, ids[e], edges[e]);
+      }
+      A dots[N][greater(kDots, 1)] = {};
+      if constexpr (kDots > 0) {
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+          if (found[e]) pass.dots(edges[e], dots[e]);
+        }
+#pragma unroll
+        for (int bit = 0; 1 << bit < kWarp && bit < line_bits; ++bit) {
+#pragma unroll
+          for (int i = 0; i < N * kDots; ++i) {
+            A& dot = dots[i / kDots][i % kDots];
+            dot += __shfl_xor_sync(kAllLanes, dot, 1 << bit);
+          }
+        }
+      }
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        if (found[e]) pass.add(args, edges[e], ids[e], dots[e], state);
+      }
+    }
+  }
+}
+
+// Adds up the teams' parts of the gradient of `att`.
+template <class Pass, class A>
+__device__ void leave_att_sums(const AttendArgs& args, const Pass& pass, HeadPlace place, int team,
+                               A* att_sums) {
+  constexpr int W = Pass::kWidth, kRows = Pass::kAttRows;
+  __shared__ A shared[kRows * W][kBlock + 1];
+#pragma unroll
+  for (int i = 0; i < kRows * W; ++i) shared[i][threadIdx.x] = pass.att_sums[i / W][i % W];
+  __syncthreads();
+  if (!place.inside) return;
+  for (int i = threadIdx.x / team; i < kRows * W; i += kBlock / team) {
+    A sum = 0;
+    for (int thread = threadIdx.x & (team - 1); thread < kBlock; thread += team)
+      sum += shared[i][thread];
+    const int64_t row = int64_t{blockIdx.x} * kRows + i / W;
+    att_sums[(row * args.heads + place.head) * args.width + place.column + i % W] = sum;
+  }
+}
+
+template <class Pass, class A = typename Pass::A>
+__global__ void __launch_bounds__(kBlock, kResident<Pass>)
+    attend_chunks(const __grid_constant__ AttendArgs args, Teams<A> teams, int first_slab) {
+  constexpr int kState = Pass::kState;
+  const int team = 1 << teams.team_bits;
+  const int item = blockIdx.x * (kBlock >> teams.team_bits) + (threadIdx.x >> teams.team_bits);
+  const WorkItem chunk = item < teams.items ? teams.work[item] : WorkItem{-1, 0, 0, -1};
+  const int lane = ((first_slab + blockIdx.y) << teams.team_bits) + (threadIdx.x & (team - 1));
+  const int head = lane >> teams.line_bits;
+  const int column = (lane - (head << teams.line_bits)) * Pass::kWidth;
+  const HeadPlace place{head < args.heads ? head : 0, column < args.width ? column : 0,
+                        head < args.heads && column < args.width};
+  Pass pass(args, place, chunk.group);
+
+  const auto partial = [&](int slot, int i) -> A& {
+    return teams.partials[(int64_t{slot} * kState + i) * teams.lanes + lane];
+  };
+  A state[kState] = {};
+  Pass::clear(state);
+  if (!teams.merges) {
+    add_edges(args, pass, chunk, team, teams.line_bits, state);
+  } else if (chunk.group >= 0 && place.inside) {
+    const int first = chunk.begin / kChunk, last = (chunk.end - 1) / kChunk;
+#pragma unroll 4
+    for (int block = first; block <= last; ++block) {
+      A other[kState];
+#pragma unroll
+      for (int i = 0; i < kState; ++i) other[i] = partial(2 * block + (block == first), i);
+      Pass::merge(other, state);
+    }
+  }
+
+  if (chunk.group >= 0 && place.inside) {
+    if (chunk.slot < 0) {
+      pass.finish(args, chunk.group, state);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kState; ++i) partial(chunk.slot, i) = state[i];
+    }
+  }
+  if constexpr (Pass::kAttRows > 0) {
+    if (teams.att_sums) leave_att_sums(args, pass, place, team, teams.att_sums);
+  }
+}
+
+// Layer y of the grid sums its part of the rows into row y of `out`, a warp of columns a block.
+template <class A>
+__global__ void __launch_bounds__(kThreads)
+    sum_rows(const A* in, int64_t rows, int columns, A* out) {
+  constexpr int kLines = kThreads / kWarp;
+  __shared__ A shared[kLines][kWarp];
+  const int lane = threadIdx.x % kWarp, line = threadIdx.x / kWarp,
+            column = blockIdx.x * kWarp + lane;
+  const int64_t last = column < columns ? rows * (blockIdx.y + 1) / gridDim.y : 0;
+  A sum = 0;
+#pragma unroll 8
+  for (int64_t row = rows * blockIdx.y / gridDim.y + line; row < last; row += kLines) {
+    sum += in[row * columns + column];
+  }
+  shared[line][lane] = sum;
+  __syncthreads();
+  if (line > 0 || column >= columns) return;
+  for (int other = 1; other < kLines; ++other) sum += shared[other][lane];
+  out[int64_t{blockIdx.y} * columns + column] = sum;
+}
+
+constexpr int kSumParts = 256;
+
+template <class Pass>
+void launch_pass(const AttendArgs& args, const Context& context) {
+  using A = typename Pass::A;
+  const Grouping& grouping = args.grouping;
+  const int line_bits = team_bits(args.width / Pass::kWidth), lanes = args.heads << line_bits;
+  Message gathered{};
+  gathered.lhs.index = args.neighbour, gathered.lhs.rows = args.neighbours();
+  const int widest = team_bits(greater(lanes, kEdgesInFlight<Pass>));
+  const int bits =
+      greater(line_bits, cached_team_bits(widest, gathered, grouping.positions, context.device));
+
+  const int splits = grouping.positions > kChunk ? grouping.blocks() : 0;
+  Teams<A> chunks{bits,  line_bits, grouping.work, static_cast<int>(grouping.chunks()),
+                  false, nullptr,   lanes,         nullptr};
+  Teams<A> merges{widest, line_bits, grouping.work + grouping.chunks(), splits, true, nullptr,
+                  lanes,  nullptr};
+  const int64_t states = int64_t{2} * splits * Pass::kState * lanes,
+                rows = chunks.blocks() + merges.blocks();
+  const int columns =
+      Pass::kAttRows && args.att_gradient ? Pass::kAttRows * args.heads * args.width : 0;
+  const int parts = rows > 4 * kSumParts ? kSumParts : 0;
+  if (states + columns > 0) {
+    chunks.partials = merges.partials = context.workspace<A>(states + (rows + parts) * columns);
+  }
+  if (columns) {
+    chunks.att_sums = chunks.partials + states;
+    merges.att_sums = chunks.att_sums + chunks.blocks() * columns;
+  }
+  for (const Teams<A>& teams : {chunks, merges}) {
+    const int64_t slabs = divide_up(lanes, 1 << teams.team_bits);
+    launch_slabs(attend_chunks<Pass>, {teams.blocks(), kBlock}, slabs, context, args, teams);
+  }
+
+  if (!columns) return;
+  const int64_t blocks = divide_up(columns, kWarp);
+  A* halfway = chunks.att_sums + rows * columns;
+  if (parts)
+    launch(sum_rows<A>, {blocks, kThreads, 0, parts}, context, chunks.att_sums, rows, columns,
+           halfway);
+  launch(sum_rows<A>, {blocks}, context, parts ? halfway : chunks.att_sums, parts ? parts : rows,
+         columns, static_cast<A*>(args.att_gradient));
+}
+
+template <class T, int W, class Score, bool kEdgeRows>
+void launch_step(const AttendArgs& args, const Context& context) {
+  if (args.width % W) throw std::logic_error("gnnlayers: a head must be padded to whole lanes");
+  switch (args.step) {
+    case AttendStep::kForward:
+      return launch_pass<ForwardPass<T, W, Score, kEdgeRows>>(args, context);
+    case AttendStep::kTargetGradient:
+      return launch_pass<TargetGradientPass<T, W, Score, kEdgeRows>>(args, context);
+    case AttendStep::kSourceGradient:
+      return launch_pass<SourceGradientPass<T, W, Score, kEdgeRows>>(args, context);
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void attend(const AttendArgs& args, const Context& context) {
+  using namespace cuda;
+  enter(context);
+  dispatch_dtype(args.dtype, [&](auto element) {
+    dispatch_score(args.score, [&](auto score) {
+      using T = decltype(element);
+      using Score = decltype(score);
+      // A lean kernel with one load for each row, and one that takes anything.
+      if constexpr (sizeof(T) < 8) {
+        if (args.width <= kWarp * kVector<T> && !(Score::kRows && args.edge.data)) {
+          return launch_step<T, kVector<T>, Score, false>(args, context);
+        }
+      }
+      launch_step<T, kWidestHead / kWarp, Score, Score::kRows>(args, context);
+    });
+  });
+}
+
+}  // namespace gnnlayers
