@@ -199,7 +199,8 @@ def typed_graph(
     size: tuple[int, int],
     num_relations: int,
     device: torch.device,
+    of: str = "input",
 ) -> tuple[Groupings, Tensor | None]:
-    """The groupings and the mask of a typed graph among these many nodes, which `input` gives."""
-    graph = relational_graph(graph, edge_type, None, size, num_relations, device, name, "input")
-    return plain_graph(name, graph, size, device, of="input")
+    """The groupings and the mask of a typed graph among these many nodes, which `of` gives."""
+    graph = relational_graph(graph, edge_type, None, size, num_relations, device, name, of)
+    return plain_graph(name, graph, size, device, of=of)

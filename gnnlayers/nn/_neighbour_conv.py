@@ -45,30 +45,42 @@ class NeighbourConv(DropInConv):
             return x
         return x.movedim(0, self.node_dim).contiguous()
 
-    def _neighbours(self, pair: Pair, edge_index: Any, size: Size) -> tuple[Neighbours, Tensor]:
-        """The graph, and its senders' features with the nodes first."""
+    def _size_of(self, counts: tuple[int, int | None], edge_index: Any, size: Size) -> Any:
+        """The numbers of nodes for row 0 and for row 1.
+
+        `counts` and `size` are of the senders and then the receivers, whatever the flow.
+        """
         if size is not None and not (isinstance(size, tuple | list) and len(size) == 2):
             raise ValueError(f"size must be (sources, targets), got {size}")
-        sender = int(self.flow == "target_to_source")
-        x = as_rows("x", self._nodes_first("x", pair[sender]))
-        rows: list[Any] = list(stated_size(edge_index))
-        for end, nodes in enumerate(pair):
+        step = -1 if self.flow == "target_to_source" else 1
+        rows: list[Any] = list(stated_size(edge_index))[::step]
+        for end, count in enumerate(counts):
             name = "edge_index"
             if rows[end] is None and size is not None and size[end] is not None:
                 name, rows[end] = "size", as_count("size", size[end])
-            if nodes is not None:
-                count = (x if nodes is pair[sender] else self._nodes_first("x", nodes)).shape[0]
+            if count is not None:
                 if rows[end] is not None and rows[end] != count:
                     raise ValueError(
                         f"x has {count} nodes at end {end}, but {name} has {rows[end]}"
                     )
                 rows[end] = count
-        wanted = (
-            rows[0] if rows[0] is not None else rows[1],
-            rows[1] if rows[1] is not None else rows[0],
-        )
-        graph = plain_graph("edge_index", edge_index, wanted, x.device, of="x")
-        return Neighbours(*graph, reverse=bool(sender)), x
+        return (rows[0], rows[0] if rows[1] is None else rows[1])[::step]
+
+    def _sized(
+        self, counts: tuple[int, int | None], edge_index: Any, size: Size, device: torch.device
+    ) -> Neighbours:
+        wanted = self._size_of(counts, edge_index, size)
+        graph = plain_graph("edge_index", edge_index, wanted, device, of="x")
+        return Neighbours(*graph, reverse=self.flow == "target_to_source")
+
+    def _neighbours(self, pair: Pair, edge_index: Any, size: Size) -> tuple[Neighbours, Tensor]:
+        """The graph, and its senders' features with the nodes first."""
+        source, target = pair
+        x = as_rows("x", self._nodes_first("x", source))
+        if target is not None:
+            target = x if target is source else self._nodes_first("x", target)
+        counts = x.shape[0], None if target is None else target.shape[0]
+        return self._sized(counts, edge_index, size, x.device), x
 
 
 def as_pair(x: Any) -> Pair:

@@ -2,13 +2,13 @@
 
 from functools import partial
 
-import torch
 import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
 
 from gnnlayers._backend import modes
 from gnnlayers.graph import Graph
+from gnnlayers.nn._linears import suits_typed_matmul
 from gnnlayers.nn._neighbour_conv import (
     NeighbourConv,
     Pair,
@@ -24,8 +24,6 @@ from gnnlayers.ops._neighbours import Neighbours
 from gnnlayers.ops._typed import multiply_each
 
 __all__ = ["SAGEConv"]
-
-_MANY_ROWS, _NARROW = 1 << 14, 256
 
 
 class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
@@ -91,7 +89,7 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         bias, rows = self.lin_l.bias, target.shape[0]
         # Narrowing first leaves the edges much less to carry.
         narrows = reducer in ("sum", "mean") and 2 * x.shape[0] * left.shape[0] <= rows * x.shape[1]
-        if not narrows and _suits_typed_matmul(target, left, right):
+        if not narrows and x.is_cpu and all(suits_typed_matmul(target, w) for w in (left, right)):
             reduced = neighbours.reduce(x, reducer, weight)
             out, own = multiply_each([(reduced, left.T, bias), (target, right.T, None)])
             return out.add_(own)
@@ -100,15 +98,3 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         if narrows:
             return out.add_(neighbours.reduce(functional.linear(x, left), reducer, weight))
         return out.addmm_(autocast(neighbours.reduce(x, reducer, weight)), autocast(left).T)
-
-
-def _suits_typed_matmul(x: Tensor, left: Tensor, right: Tensor) -> bool:
-    """On the CPU, many narrow rows cost torch's product more in page faults than ours."""
-    return (
-        x.is_cpu
-        and modes.is_eager()
-        and not modes.any_autocast()
-        and x.dtype == left.dtype == torch.float32
-        and x.shape[0] >= _MANY_ROWS
-        and max(*left.shape, *right.shape) <= _NARROW
-    )

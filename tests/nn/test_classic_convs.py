@@ -13,6 +13,7 @@ from torch_geometric.explain import Explainer, GNNExplainer
 import gnnlayers
 from gnnlayers import Graph, nn
 
+from stock import double, results
 from support import (
     assert_differentiable_twice,
     assert_matches_formula,
@@ -46,17 +47,6 @@ def extra(name, edge_index, width=8, **options):
     return [leaf(edge_index.shape[1], width, **options)] if name == "GINEConv" else []
 
 
-def results(conv, *args, **keywords):
-    leaves = torch.utils._pytree.tree_leaves([args, keywords])
-    inputs = [t for t in leaves if getattr(t, "requires_grad", False)]
-    out = conv(*args, **keywords)
-    upstream = torch.arange(out.numel(), device=out.device).sin().view(out.shape).to(out.dtype)
-    return [
-        out,
-        *torch.autograd.grad(out, [*inputs, *conv.parameters()], upstream, allow_unused=True),
-    ]
-
-
 def assert_same(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours is None) == (theirs is None)
@@ -68,10 +58,6 @@ def assert_same(actual, expected):
 def assert_as_pyg(name, device, options, *args, **keywords):
     ours, stock = (conv.double() for conv in both(name, device, **options))
     assert_same(results(ours, *args, **keywords), results(stock, *args, **keywords))
-
-
-def double(*shape, device):
-    return leaf(*shape, device=device, dtype=torch.float64)
 
 
 def simple_loops(edge_index):
@@ -96,6 +82,18 @@ def test_every_aggregation_matches_pyg(device, name, aggr, batch, flow):
     attr = extra(name, edge_index, device=device, dtype=torch.float64)
     x = double(*batch, 40, 8, device=device)
     assert_as_pyg(name, device, {"aggr": aggr, "flow": flow}, x, edge_index, *attr)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("SAGEConv", {"project": True}), ("SAGEConv", {}), ("GINConv", {})]
+)
+@pytest.mark.parametrize("size", [(40, 40), (40, 30)])
+def test_a_pair_is_senders_and_receivers_under_either_flow(device, name, options, size):
+    edge_index, _ = awkward_graph(device, *size, hub=30)
+    x = tuple(double(nodes, 8, device=device) for nodes in size)
+    ours = both(name, device, flow="target_to_source", **options)[0].double()
+    stock = both(name, device, **options)[1].double()
+    assert_same(results(ours, x, edge_index.flip(0)), results(stock, x, edge_index))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

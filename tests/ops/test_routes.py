@@ -19,6 +19,8 @@ class Inputs:
         self.gcn = nn.GCNConv(width, width).to(device)
         self.sage = nn.SAGEConv(width, width).to(device)
         self.bellman = nn.GeneralizedRelationalConv(width, 9, 5, width, layer_norm=True).to(device)
+        self.gat = nn.GATConv(width, 4, heads=3, edge_dim=width).to(device)
+        self.rgat = nn.RGATConv(width, 4, 5, heads=2).to(device)
 
 
 def bellman_ford(i, x, e):
@@ -40,6 +42,12 @@ CALLS = {
     "SAGEConv": lambda i, x, e: i.sage(x, i.graph),
     "rspmm": lambda i, x, e: ops.rspmm(i.graph, e[:5], x, e[:, 0], sum="min"),
     "GeneralizedRelationalConv": bellman_ford,
+    "gatv2_attention": lambda i, x, e: ops.gatv2_attention(i.graph, x[:, None], -x[:, None], e[:1]),
+    "dot_attention": lambda i, x, e: ops.dot_attention(
+        i.graph, x[:, None], x[:, None].cos(), x[:, None].sin(), edge_attr=e[:, None]
+    ),
+    "GATConv": lambda i, x, e: i.gat(x, i.graph, e),
+    "RGATConv": lambda i, x, e: i.rgat(x, i.graph),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

@@ -1,0 +1,160 @@
+"""What GATConv, GATv2Conv and TransformerConv share: heads, batches, self-loops and weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+
+from gnnlayers.graph import Graph
+from gnnlayers.graph._checks import check_shape, check_tensor
+from gnnlayers.nn._neighbour_conv import NeighbourConv, Pair, Size
+from gnnlayers.nn._pyg import is_bare
+from gnnlayers.ops._attend import Attended, attend
+from gnnlayers.ops._attend_reference import Operands
+from gnnlayers.ops._bias import with_bias
+from gnnlayers.ops._checks import autocast, check_factor
+from gnnlayers.ops._dropout import check_rate
+from gnnlayers.ops._neighbours import Neighbours
+
+_FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "min", "max": "max"}
+
+
+class AttentionConv(NeighbourConv):
+    """Goes before such a PyG layer in a layer's bases.
+
+    Leading batch axes become more heads: rows are [nodes or edges, batch * heads, channels].
+    """
+
+    heads: int
+    out_channels: int
+    concat: bool
+    dropout: float
+    training: bool
+
+    def _why_unfused(self, edge_index: Any) -> str | None:
+        fill = getattr(self, "fill_value", None)
+        if isinstance(fill, str) and fill not in _FILLS and getattr(self, "edge_dim", None):
+            return f"fill_value={fill!r} is not sum, mean, min or max"
+        return super()._why_unfused(edge_index)
+
+    def _graph_of(self, pair: Pair, edge_index: Any, size: Size) -> Neighbours:
+        source, target = pair
+        for x in pair if target is not None else pair[:1]:
+            check_tensor("x", x)
+            if x is not None and (x.dim() < 2 or x.shape[:-2] != source.shape[:-2]):
+                raise ValueError(
+                    f"x must have shape [*, nodes, channels] with one batch, got {list(x.shape)}"
+                )
+        counts = source.shape[-2], None if target is None else target.shape[-2]
+        return self._sized(counts, edge_index, size, source.device)
+
+    def _by_head(self, x: Tensor, batch: torch.Size) -> Tensor:
+        """Of [*batch, rows, heads * channels]; without those axes, the batch shares it."""
+        x, rows = autocast(x), x.shape[-2]
+        if batch:
+            x = x.expand(*batch, -1, -1).movedim(-2, 0)
+        return x.reshape(rows, self.heads * math.prod(batch), x.shape[-1] // self.heads)
+
+    def _joined(self, out: Tensor, batch: torch.Size) -> Tensor:
+        """The inverse of `_by_head`, with the heads side by side or averaged."""
+        if batch:
+            out = out.unflatten(1, (*batch, self.heads)).movedim(0, -3).contiguous()
+        return out.flatten(-2) if self.concat or self.heads == 1 else out.mean(-2)
+
+    def _attend(
+        self,
+        neighbours: Neighbours,
+        score: str,
+        operands: Operands,
+        factor: float,
+        with_weights: bool,
+        added: Tensor | None = None,
+    ) -> Attended:
+        check_rate(self.dropout)
+        edges = neighbours.edges(operands.value, operands.source, operands.edge, operands.att)
+        dropout = self.dropout if self.training else 0.0
+        options: Any = {"with_weights": with_weights, "reducer": self._reducer(), "added": added}
+        return attend(edges, score, operands, factor, dropout, **options)
+
+    def _weights(self, weights: Tensor, batch: torch.Size, dtype: torch.dtype) -> Tensor:
+        if batch:
+            weights = weights.unflatten(1, (*batch, self.heads)).movedim(0, -2).contiguous()
+        return weights.to(dtype)
+
+
+class LoopedAttentionConv(AttentionConv):
+    """The two GATs, which give each node exactly one loop."""
+
+    add_self_loops: bool
+    fill_value: Any
+    res: Any
+    bias: Any
+
+    def _looped(
+        self, neighbours: Neighbours, edge_attr: Tensor | None
+    ) -> tuple[Neighbours, Tensor | None]:
+        """`edge_attr` is [*, E, channels]."""
+        if not self.add_self_loops:
+            return neighbours, edge_attr
+        looped = neighbours.with_loops(None, 0)[0]
+        if edge_attr is None:
+            return looped, None
+        fill, loops = self.fill_value, looped.num_edges - neighbours.num_edges
+        shape = *edge_attr.shape[:-2], loops, edge_attr.shape[-1]
+        if isinstance(fill, str):
+            own = neighbours.reduce_others(edge_attr.movedim(-2, 0), _FILLS[fill])[:loops]
+            own = own.movedim(0, -2)
+        elif isinstance(fill, Tensor):
+            # A vector is one loop's features, unless those are a single number.
+            own = fill.to(edge_attr)
+            own = (own[:, None] if own.dim() == 1 and shape[-1] == 1 else own).expand(shape)
+        else:
+            own = edge_attr.new_full(shape, 1 if fill is None else fill)
+        return looped, torch.cat([edge_attr, own], -2)
+
+    def _result(
+        self,
+        attended: Attended,
+        pair: Pair,
+        edge_index: Any,
+        looped: Neighbours,
+        dtype: torch.dtype,
+        with_weights: bool,
+    ) -> Any:
+        batch = pair[0].shape[:-2]
+        out = self._joined(attended.out.to(dtype), batch)
+        if self.res is not None and pair[1] is not None:
+            out = out + self.res(pair[1])
+        if self.bias is not None:
+            out = with_bias(out.add, self.bias, out)
+        if not with_weights:
+            return out
+        weights = attended.applied
+        if not self.add_self_loops:
+            return out, (as_edge_index(edge_index), self._weights(weights, batch, dtype))
+        kept, index = looped.present_edges()
+        if isinstance(edge_index, Tensor):
+            index = index.to(edge_index.dtype)
+        if isinstance(edge_index, EdgeIndex):
+            index = EdgeIndex(index, sparse_size=looped.size)
+        return out, (index, self._weights(weights.index_select(0, kept), batch, dtype))
+
+
+def as_edge_index(edge_index: Any) -> Tensor:
+    return edge_index.edge_index if isinstance(edge_index, Graph) else edge_index
+
+
+def checked_edge_attr(edge_attr: Any, edges: int, batch: torch.Size, lin_edge: Any) -> Tensor:
+    """[E, channels] or [*batch, E, channels]; a vector is one channel."""
+    check_tensor("edge_attr", edge_attr)
+    if edge_attr.dim() == 1:
+        edge_attr = edge_attr[:, None]
+    shape = (edges, None) if edge_attr.dim() <= 2 else (*batch, edges, None)
+    check_shape("edge_attr", edge_attr, shape)
+    if is_bare(lin_edge):
+        check_factor(
+            "edge_attr", edge_attr, (*shape[:-1], lin_edge.weight.shape[1]), lin_edge.weight
+        )
+    return edge_attr

@@ -1,0 +1,39 @@
+"""Calls a layer's linear children, by the typed matmul if that is faster and nothing can tell."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import modes
+from gnnlayers.nn._pyg import is_bare
+from gnnlayers.ops._checks import check_factor
+from gnnlayers.ops._typed import multiply_each
+
+_MANY_ROWS, _NARROW = 1 << 14, 256
+
+
+def suits_typed_matmul(x: Tensor, weight: Tensor) -> bool:
+    """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
+    GPU to its bias gradient and to leaving the tensor cores idle."""
+    return (
+        modes.is_eager()
+        and x.dim() == 2
+        and x.shape[0] >= _MANY_ROWS
+        and x.dtype == weight.dtype == torch.float32
+        and max(weight.shape) <= _NARROW
+        and not modes.any_autocast()
+    )
+
+
+def apply_linears(*calls: tuple[Any, Tensor]) -> list[Tensor]:
+    """`linear(x)` for each (linear, x)."""
+    direct = True
+    for linear, x in calls:
+        bare = is_bare(linear)  # a lazy one still has its hook
+        if bare:
+            check_factor("x", x, (*x.shape[:-1], linear.weight.shape[1]), linear.weight)
+        direct = direct and bare and suits_typed_matmul(x, linear.weight)
+    if direct:
+        return multiply_each([(x, linear.weight.T, linear.bias) for linear, x in calls])
+    return [linear(x) for linear, x in calls]

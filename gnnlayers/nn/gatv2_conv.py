@@ -1,0 +1,69 @@
+"""`GATv2Conv`."""
+
+import math
+from typing import Any
+
+import torch_geometric.nn
+from torch import Tensor
+
+from gnnlayers._backend.kernels import accumulator
+from gnnlayers.graph import Graph
+from gnnlayers.nn._attention_conv import LoopedAttentionConv, checked_edge_attr
+from gnnlayers.nn._linears import apply_linears
+from gnnlayers.nn._neighbour_conv import Pair, as_pair, for_pyg
+from gnnlayers.ops._attend_reference import Operands
+
+__all__ = ["GATv2Conv"]
+
+
+class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
+    """GATv2, with PyG's constructor. For each head:
+
+        score[e] = att . leaky_relu(lin_l(x[j]) + lin_r(x[i]) + lin_edge(edge_attr[e]))
+        out[i] = sum over edges e = (j, i) of softmax(score)[e] * lin_l(x[j])
+
+    >>> GATv2Conv(8, 4, heads=2)(torch.randn(3, 8), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 8])
+    """
+
+    def forward(
+        self,
+        x: Tensor | Pair,
+        edge_index: Tensor | Graph,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        """
+        Args:
+            x: [*, N, in_channels], or a pair for sources and targets.
+            edge_index: Integers [2, E], or a `Graph`.
+            edge_attr: [E, edge_dim], or with the batch axes of `x`.
+            return_attention_weights: Whether to return `(edge_index, weights [*, E, heads])` too,
+                with the self-loops and after dropout.
+        """
+        pair = source, target = as_pair(x)
+        if self._falls_back(source, edge_index):
+            edge_index, _, edge_attr = for_pyg(edge_index, None, edge_attr)
+            return super().forward(x, edge_index, edge_attr, return_attention_weights)
+        if target is None:
+            raise ValueError("x[1] must be a tensor: the scores depend on the targets' features")
+        if edge_attr is not None and self.lin_edge is None:
+            raise ValueError("edge_attr needs a layer that was built with edge_dim")
+
+        neighbours, batch = self._graph_of(pair, edge_index, None), source.shape[:-2]
+        calls = [(self.lin_l, source), (self.lin_r, target)]
+        shared = self.share_weights and source is target
+        rows = [self._by_head(x, batch) for x in apply_linears(*calls[: 1 if shared else 2])]
+        if edge_attr is not None:
+            edge_attr = checked_edge_attr(edge_attr, neighbours.num_edges, batch, self.lin_edge)
+        neighbours, edge_attr = self._looped(neighbours, edge_attr)
+
+        edge = None if edge_attr is None else self._by_head(self.lin_edge(edge_attr), batch)
+        att = self.att.to(accumulator(rows[0].dtype))
+        att = att.repeat(1, math.prod(batch), 1) if batch else att
+        operands, wanted = (
+            Operands(rows[0], None, rows[-1], edge, att),
+            bool(return_attention_weights),
+        )
+        attended = self._attend(neighbours, "gatv2", operands, self.negative_slope, wanted)
+        return self._result(attended, pair, edge_index, neighbours, self.att.dtype, wanted)

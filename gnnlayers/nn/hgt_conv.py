@@ -1,0 +1,144 @@
+"""`HGTConv`."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+
+from gnnlayers.graph import Graph
+from gnnlayers.graph._checks import check_shape, check_tensor
+from gnnlayers.graph._hetero import Block, joined_graph
+from gnnlayers.nn._neighbour_conv import for_pyg
+from gnnlayers.nn._pyg import DropInConv, is_bare
+from gnnlayers.nn.hetero_linear import HeteroLinear
+from gnnlayers.ops._attend import attend
+from gnnlayers.ops._attend_reference import Operands
+from gnnlayers.ops._checks import autocast
+from gnnlayers.ops._edges import wants_gradient
+from gnnlayers.ops._relational import pair_products
+
+__all__ = ["HGTConv"]
+
+EdgeType = tuple[str, str, str]
+
+
+class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
+    """The heterogeneous graph transformer, with PyG's constructor. For each head, with one softmax
+    over the edges e = (j, r, i) of all relations:
+
+        score[e] = query[i] . (key[j] @ k_rel[r]) * p_rel[r] / sqrt(channels)
+        out[i] = out_lin(gelu(sum of softmax(score)[e] * value[j] @ v_rel[r])), mixed with x[i]
+
+    >>> conv = HGTConv(8, 4, (["a", "b"], [("a", "to", "b")]), heads=2)
+    >>> x_dict = {"a": torch.randn(2, 8), "b": torch.randn(3, 8)}
+    >>> conv(x_dict, {("a", "to", "b"): torch.tensor([[0, 1], [1, 2]])})["b"].shape
+    torch.Size([3, 4])
+    """
+
+    def forward(
+        self, x_dict: dict[str, Tensor], edge_index_dict: dict[EdgeType, Tensor | Graph]
+    ) -> dict[str, Tensor]:
+        """
+        Args:
+            x_dict: [nodes, in_channels] for each node type.
+            edge_index_dict: Integers [2, E], or a `Graph`, for any of the relations in any order.
+
+        Returns:
+            [nodes, out_channels] for each of those node types that is a relation's target.
+        """
+        for edge_type in edge_index_dict:
+            if edge_type not in self.edge_types_map:
+                raise KeyError(f"edge_index_dict has {edge_type}, which the metadata lacks")
+        graphs = {key: edge_index_dict[key] for key in self.edge_types if key in edge_index_dict}
+        if (reason := self._why_not_here(graphs)) is not None:
+            self._fall_back(reason)
+            return super().forward(x_dict, {key: for_pyg(g)[0] for key, g in graphs.items()})
+
+        features = self._with_missing_types(x_dict)
+        projected = self.kqv_lin(features)
+        if not projected:
+            return {}
+        counts = [rows.shape[0] for rows in projected.values()]
+        parts = list(projected.values())
+        rows = autocast(parts[0] if len(parts) == 1 else torch.cat(parts))
+        out = self._attended(rows, dict(zip(projected, counts, strict=True)), graphs, x_dict)
+
+        by_type = zip(projected, out.split(counts) if len(parts) > 1 else [out], strict=True)
+        gelu = torch.nn.functional.gelu
+        outs = self.out_lin(
+            {key: gelu(rows) for key, rows in by_type if key in self.dst_node_types}
+        )
+        for key, rows in outs.items():
+            if rows.shape[-1] == features[key].shape[-1]:
+                share = self.skip[key].sigmoid()
+                outs[key] = torch.addcmul(share * rows, 1 - share, features[key])
+        present = {key: outs[key] for key in projected if key in outs and key in x_dict}
+        if absent := [rows.sum() for key, rows in outs.items() if key not in present]:
+            zero = torch.stack(absent).sum()
+            return {key: rows + zero.to(rows.dtype) for key, rows in present.items()}
+        return present
+
+    def _why_not_here(self, graphs: dict[EdgeType, Any]) -> str | None:
+        unusual = [g for g in graphs.values() if getattr(g, "layout", None) is not torch.strided]
+        for graph in unusual or [None]:
+            if (reason := self._why_unfused(graph)) is not None:
+                return reason
+        if self.explain:
+            return "an explainer is at work"
+        if self.flow != "source_to_target":
+            return "flow is target_to_source"
+        for child in (self.k_rel, self.v_rel):
+            bare = is_bare(child, torch_geometric.nn.HeteroLinear) or is_bare(child, HeteroLinear)
+            if not bare or child.bias is not None:
+                return "k_rel or v_rel is hooked or replaced"
+        return None
+
+    def _with_missing_types(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A type that the batch lacks gets no rows, and so its parameters zero gradients."""
+        features = {}
+        for key, lin in self.kqv_lin.lins.items():
+            width = lin.weight.shape[1] if is_bare(lin) else None
+            if key in x_dict:
+                if getattr(x_dict[key], "layout", torch.strided) == torch.strided:
+                    check_tensor(f"x_dict[{key!r}]", x_dict[key], self.k_rel.weight.device)
+                check_shape(f"x_dict[{key!r}]", x_dict[key], (None, width))
+                features[key] = x_dict[key]
+            elif width is not None:
+                features[key] = lin.weight.new_zeros(0, width)
+        return features
+
+    def _attended(
+        self, rows: Tensor, counts: dict[str, int], graphs: dict[EdgeType, Any], given: Any
+    ) -> Tensor:
+        """`rows` are all nodes' keys, queries and values."""
+        starts = dict(zip(counts, accumulate([0, *counts.values()]), strict=False))
+        blocks = []
+        for edge_type in graphs:
+            name, ends = f"edge_index_dict[{edge_type}]", (edge_type[0], edge_type[-1])
+            sizes = [(starts[end], counts[end]) if end in given else (0, 0) for end in ends]
+            (first, sources), (second, targets) = sizes
+            blocks.append(
+                Block(name, self.edge_types_map[edge_type], (first, second), (sources, targets))
+            )
+        heads, relations, nodes = self.heads, len(self.edge_types), rows.shape[0]
+        groupings, mask = joined_graph(list(graphs.values()), blocks, nodes, relations, rows.device)
+
+        width = self.out_channels // heads
+        key_maps, value_maps = (
+            child.weight.view(heads, relations, width, width).transpose(0, 1)
+            for child in (self.k_rel, self.v_rel)
+        )
+        if relations:
+            priors = torch.cat([self.p_rel["__".join(key)] for key in self.edge_types])
+            key_maps = key_maps * priors[:, :, None, None]
+        key, query, value = rows.split(self.out_channels, 1)
+        key, value = (
+            pair_products(groupings, "source", x, autocast(maps)).unflatten(1, (heads, width))
+            for x, maps in ((key, key_maps), (value, value_maps))
+        )
+        tracked = wants_gradient(key) or wants_gradient(value)
+        edges = groupings.edges({"target": True, "source_pair": tracked}, mask)
+        operands = Operands(value, key, query.unflatten(1, (heads, width)))
+        return attend(edges, "dot", operands, width**-0.5, reducer=self._reducer()).out.flatten(1)

@@ -1,0 +1,337 @@
+"""GATConv, GATv2Conv and TransformerConv beside PyG's."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch_geometric import EdgeIndex
+from torch_geometric.explain import AttentionExplainer, Explainer
+
+import gnnlayers
+from gnnlayers import Graph, nn
+
+from stock import assert_near_float64, assert_same, assert_trains_alike, both, double, results
+from support import assert_differentiable_twice, assert_near, awkward_graph, leaf
+
+NAMES = ["GATConv", "GATv2Conv", "TransformerConv"]
+each_layer = pytest.mark.parametrize("name", NAMES)
+each_gat = pytest.mark.parametrize("name", NAMES[:2])
+SHARED = [
+    {},
+    {"heads": 1},
+    {"concat": False},
+    {"bias": False},
+    {"edge_dim": 3},
+    {"flow": "target_to_source", "edge_dim": 3},
+    {"aggr": "mean"},
+    {"aggr": "max", "edge_dim": 3},
+    {"out_channels": 16, "heads": 8},
+    {"in_channels": (8, 8)},
+]
+OF_GATS = [
+    {"add_self_loops": False, "edge_dim": 3},
+    {"negative_slope": 0.7, "residual": True},
+    {"residual": True, "concat": False},
+    *[{"edge_dim": 3, "fill_value": fill} for fill in ("add", "min", "max", 0.5, None)],
+    {"edge_dim": 3, "fill_value": torch.tensor([1.0, 2, 3])},
+]
+OPTIONS = [
+    *[(name, options) for name in NAMES for options in SHARED],
+    *[(name, options) for name in NAMES[:2] for options in OF_GATS],
+    ("GATv2Conv", {"share_weights": True}),
+    ("TransformerConv", {"beta": True}),
+    ("TransformerConv", {"beta": True, "concat": False}),
+    ("TransformerConv", {"root_weight": False}),
+]
+
+
+def layers(name, device, **options):
+    return both(name, device, **{"in_channels": 8, "out_channels": 5, "heads": 3, **options})
+
+
+def attributes(options, edge_index):
+    return [double(edge_index.shape[1], 3, device=edge_index.device)] * ("edge_dim" in options)
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
+@pytest.mark.parametrize("weights", [None, True])
+def test_options_match_pyg(device, name, options, weights):
+    edge_index, _ = awkward_graph(device, hub=300)
+    given = double(40, 8, device=device), edge_index, *attributes(options, edge_index)
+    ours, stock = layers(name, device, **options)
+    assert repr(ours) == repr(stock)
+    assert_same(*(results(c, *given, return_attention_weights=weights) for c in (ours, stock)))
+
+
+@each_layer
+@pytest.mark.parametrize("size", [(40, 30), (30, 40)])
+@pytest.mark.parametrize("options", [{"in_channels": (8, 6)}, {"edge_dim": 3}], ids=str)
+def test_bipartite_input_matches_pyg(device, name, size, options):
+    edge_index, _ = awkward_graph(device, *size, hub=30)
+    widths = options.get("in_channels", (8, 8))
+    x = tuple(double(*shape, device=device) for shape in zip(size, widths, strict=True))
+    fill = {} if name == "TransformerConv" else {"fill_value": 0.5, "residual": True}
+    ours, stock = layers(name, device, **options, **fill)
+    extra = attributes(options, edge_index)
+    for weights in (None, True):
+        expected = results(stock, x, edge_index, *extra, return_attention_weights=weights)
+        assert_same(
+            results(ours, x, edge_index, *extra, return_attention_weights=weights), expected
+        )
+
+
+@each_layer
+def test_the_other_flow_swaps_the_rows_of_a_bipartite_graph(device, name):
+    edge_index, _ = awkward_graph(device, 40, 30, hub=30)
+    x = double(40, 8, device=device), double(30, 8, device=device)
+    ours, stock = layers(name, device, flow="target_to_source")[0], layers(name, device)[1]
+    for graph in (edge_index.flip(0), Graph(edge_index.flip(0), (30, 40))):
+        assert_same(results(ours, x, graph), results(stock, x, edge_index))
+
+
+@pytest.mark.parametrize("size", [None, (40, 30), (40, 50)])
+def test_gat_without_target_features_matches_pyg(device, size):
+    edge_index, _ = awkward_graph(device, 40, 30, hub=30)
+    x = double(40, 8, device=device), None
+    assert_same(*(results(c, x, edge_index, size=size) for c in layers("GATConv", device)))
+
+
+@each_layer
+def test_quirks_of_edge_attr_and_of_false_match_pyg(device, name):
+    edge_index, _ = awkward_graph(device, hub=30)
+    x, edges = double(40, 8, device=device), edge_index.shape[1]
+    cases = {
+        "GATConv": [({"edge_dim": 1}, (edges,)), ({}, (edges, 2)), ({"edge_dim": 2}, None)],
+        "GATv2Conv": [({"edge_dim": 1}, (edges,)), ({"edge_dim": 2}, None)],
+        "TransformerConv": [({}, (edges, 3, 5)), ({}, (edges, 1, 5)), ({}, (5,))],
+    }
+    for options, shape in cases[name]:
+        given = x, edge_index, shape and double(*shape, device=device)
+        pair = layers(name, device, **options)
+        assert_same(*(results(c, *given, return_attention_weights=False) for c in pair))
+
+
+@each_layer
+def test_lazy_widths_match_pyg(device, name):
+    edge_index, _ = awkward_graph(device, hub=5)
+    x = double(40, 8, device=device), double(40, 6, device=device)
+    given, outs = (x, edge_index, double(edge_index.shape[1], 3, device=device)), []
+    for conv in layers(name, device, in_channels=(-1, -1), edge_dim=-1):
+        torch.manual_seed(2)
+        outs.append(results(conv, *given))
+    assert_same(*outs)
+
+
+@each_gat
+def test_loops_replace_the_existing_ones(device, name):
+    edge_index = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 2]], device=device)
+    conv, x = layers(name, device)[0], double(4, 8, device=device)
+    for graph in (edge_index.int(), EdgeIndex(edge_index), Graph(edge_index)):
+        _, (index, weights) = conv(x, graph, return_attention_weights=True)
+        assert index.tolist() == [[0, 0, 1, 0, 1, 2, 3], [1, 1, 2, 0, 1, 2, 3]]
+        assert weights.shape == (7, 3)
+        assert isinstance(index, EdgeIndex) == isinstance(graph, EdgeIndex)
+        assert index.dtype == getattr(graph, "dtype", torch.int64)
+
+
+@each_layer
+@pytest.mark.parametrize("options", [{}, {"edge_dim": 3}], ids=str)
+def test_a_masked_graph_is_the_graph_without_those_edges(device, name, options):
+    edge_index, _ = awkward_graph(device, hub=30)
+    keep, x = torch.rand(edge_index.shape[1], device=device) < 0.6, double(40, 8, device=device)
+    (ours, stock), extra = layers(name, device, **options), attributes(options, edge_index)
+    expected = stock(x, edge_index[:, keep], *[attr[keep] for attr in extra])
+    assert_near(ours(x, Graph(edge_index).masked(keep), *extra), expected)
+
+
+@each_layer
+@pytest.mark.parametrize("options", [{"concat": False}, {"in_channels": (8, 8)}], ids=str)
+@pytest.mark.parametrize("own_attributes", [False, True])
+def test_a_batch_is_its_members_one_by_one(device, name, options, own_attributes):
+    edge_index, _ = awkward_graph(device, hub=30)
+    ours, stock = layers(name, device, edge_dim=3, **options)
+    x = double(2, 40, 8, device=device)
+    attr = double(*[2] * own_attributes, edge_index.shape[1], 3, device=device)
+    members = [
+        stock(x[b], edge_index, attr[b] if own_attributes else attr, return_attention_weights=True)
+        for b in range(2)
+    ]
+    out, expected = ours(x, edge_index, attr), torch.stack([out for out, _ in members])
+    assert_same(
+        torch.autograd.grad(out.square().sum(), [x, attr, *ours.parameters()]),
+        torch.autograd.grad(expected.square().sum(), [x, attr, *stock.parameters()]),
+    )
+    also, (_, weights) = ours(x, edge_index, attr, return_attention_weights=True)
+    assert_same(
+        [out, also, weights], [expected, expected, torch.stack([w for _, (_, w) in members])]
+    )
+
+
+@each_layer
+@pytest.mark.parametrize("nodes", [0, 3])
+def test_a_graph_without_edges(device, name, nodes):
+    x, none = double(nodes, 8, device=device), torch.zeros(2, 0, dtype=torch.long, device=device)
+    assert_same(*(results(conv, x, none) for conv in layers(name, device)))
+
+
+@each_layer
+def test_a_short_training_run_matches_pyg(device, name):
+    edge_index, _ = awkward_graph(device, hub=30)
+    given = double(40, 8, device=device), edge_index, double(edge_index.shape[1], 3, device=device)
+    assert_trains_alike(*layers(name, device, edge_dim=3), *given)
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_narrower_types(device, name, dtype):
+    conv = layers(name, device, out_channels=16)[0]
+    assert_near_float64(
+        conv, dtype, double(40, 8, device=device), awkward_graph(device, hub=300)[0]
+    )
+
+
+@each_layer
+def test_many_rows_go_through_the_typed_matmul(device, name):
+    edge_index, x = (
+        torch.randint(20_000, (2, 30_000), device=device),
+        double(20_000, 8, device=device),
+    )
+    assert_near_float64(
+        layers(name, device, heads=2, out_channels=4)[0], torch.float32, x, edge_index
+    )
+
+
+@each_layer
+def test_autocast_gives_pygs_types(device, name):
+    edge_index, _ = awkward_graph(device, hub=30)
+    given = leaf(40, 8, device=device), edge_index, leaf(edge_index.shape[1], 3, device=device)
+    ours, stock = (conv.float() for conv in layers(name, device, edge_dim=3))
+    with torch.autocast(device, torch.bfloat16):
+        out = ours(*given)
+    assert out.dtype == (torch.bfloat16 if name == "TransformerConv" else torch.float32)
+    assert_near(out, stock(*given), torch.bfloat16)
+    assert {g.dtype for g in torch.autograd.grad(out.sum(), [*ours.parameters()])} == {
+        torch.float32
+    }
+
+
+@each_layer
+def test_has_second_derivatives(device, name):
+    edge_index, _ = awkward_graph(device, 6, 6, hub=2)
+    conv = layers(name, device, edge_dim=3)[0]
+    keys = [key for key, _ in conv.named_parameters()]
+
+    def function(x, attr, *parameters):
+        state = dict(zip(keys, parameters, strict=True))
+        return torch.func.functional_call(conv, state, (x, edge_index, attr))
+
+    given = double(6, 8, device=device), double(edge_index.shape[1], 3, device=device)
+    assert_differentiable_twice(function, *given, *conv.parameters())
+
+
+@each_layer
+def test_dropout_acts_in_training_and_shows_in_the_gats_weights(device, name):
+    edge_index, _ = awkward_graph(device, hub=300)
+    (ours, stock), x = layers(name, device, dropout=0.5), double(40, 8, device=device)
+    torch.manual_seed(3)
+    fused = results(ours, x, edge_index)
+    torch.manual_seed(3)
+    out, (_, weights) = ours(x, edge_index, return_attention_weights=True)
+    assert_near(out, fused[0])
+    rate = 0 if name == "TransformerConv" else 0.5
+    assert (weights == 0).double().mean().item() == pytest.approx(rate, abs=0.04)
+    assert not torch.allclose(out, ours.eval()(x, edge_index))
+    assert_near(ours(x, edge_index), stock.eval()(x, edge_index))
+
+
+@each_layer
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_saves_nothing_for_each_edge(device, name, dropout):
+    conv, saved = getattr(nn, name)(64, 16, heads=4, dropout=dropout).to(device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
+        conv(leaf(500, 64, device=device), torch.randint(500, (2, 50_000), device=device))
+    assert max(saved) == 500 * 64
+
+
+@each_layer
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("prepared", [False, True])
+def test_compiles_whole(device, name, prepared):
+    conv = layers(name, device, edge_dim=3)[0]
+    compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend="aot_eager")
+    for nodes in (40, 57):
+        edge_index, _ = awkward_graph(device, nodes, nodes, hub=nodes)
+        graph = Graph(edge_index, nodes).prepare().prepare("loops") if prepared else edge_index
+        given = (
+            double(nodes, 8, device=device),
+            graph,
+            double(edge_index.shape[1], 3, device=device),
+        )
+        assert_same(results(compiled, *given), results(conv, *given))
+
+
+@each_layer
+@pytest.mark.usefixtures("lenient")
+def test_a_hook_falls_back_to_pyg(device, name):
+    edge_index, _ = awkward_graph(device, hub=30)
+    x, attr = double(40, 8, device=device), double(edge_index.shape[1], 3, device=device)
+    ours, stock = layers(name, device, edge_dim=3)
+    for conv in (ours, stock):
+        conv.register_message_forward_hook(lambda module, args, out: 2 * out)
+    with pytest.warns(gnnlayers.FallbackWarning, match="hook"):
+        actual = results(ours, x, Graph(edge_index, 40), attr)
+    assert_same(actual, results(stock, x, edge_index, attr))
+
+
+@each_gat
+@pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
+@pytest.mark.usefixtures("lenient")
+def test_pygs_attention_explainer_finds_the_weights(name):
+    config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
+    x, edge_index = double(40, 8, device="cpu"), awkward_graph("cpu", hub=5)[0]
+    masks = [
+        Explainer(conv, AttentionExplainer(), "model", config, edge_mask_type="object")(
+            x, edge_index
+        ).edge_mask
+        for conv in layers(name, "cpu")
+    ]
+    assert_near(*masks)
+
+
+@each_layer
+def test_copies_after_a_call(device, name):
+    conv, x, (edge_index, _) = (
+        layers(name, device)[0],
+        double(40, 8, device=device),
+        awkward_graph(device),
+    )
+    expected = conv(x, edge_index)
+    for twin in (copy.deepcopy(conv), pickle.loads(pickle.dumps(conv))):
+        assert torch.equal(twin(x, edge_index), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "change", "message"),
+    [
+        *[(name, {}, {"x": torch.ones(8)}, "x must have shape") for name in NAMES],
+        *[(name, {}, {"x": torch.ones(3, 7)}, r"x must have shape \[3, 8\]") for name in NAMES],
+        *[(name, {}, {"x": torch.ones(2, 8)}, r"edge_index\[1\] must lie") for name in NAMES],
+        *[
+            (name, {"edge_dim": 2}, {"edge_attr": attr}, "edge_attr must have shape")
+            for name in NAMES
+            for attr in (torch.ones(3, 2), torch.ones(2, 3))
+        ],
+        *[(name, {}, {"x": (torch.ones(3, 8), None)}, r"x\[1\] must be") for name in NAMES[1:]],
+        ("GATConv", {}, {"x": (torch.ones(3, 8), torch.ones(2, 3, 8))}, "with one batch"),
+        ("GATConv", {}, {"size": (3, 4)}, "but size has 4"),
+        ("GATConv", {"dropout": 2}, {}, "dropout must be"),
+        ("GATv2Conv", {}, {"edge_attr": torch.ones(2, 2)}, "edge_attr needs a layer"),
+        ("TransformerConv", {"edge_dim": 2}, {}, "edge_attr is missing"),
+        ("TransformerConv", {}, {"edge_attr": torch.ones(2, 3)}, "edge_attr must broadcast"),
+    ],
+)
+def test_bad_input(name, options, change, message):
+    given = {"x": torch.ones(3, 8), "edge_index": torch.tensor([[0, 1], [1, 2]])}
+    with pytest.raises(ValueError, match=message):
+        getattr(nn, name)(8, 4, **options)(**given | change)
