@@ -9,7 +9,9 @@ import io
 import logging
 import statistics
 import tempfile
+from unittest import mock
 
+from gnnlayers.nn._pyg import DropInConv
 from gnnlayers.train.cli import run
 
 
@@ -41,11 +43,14 @@ def main() -> None:
     parser.add_argument("configs", nargs="+", help="config names or files")
     parser.add_argument("--seeds", type=int, default=10, help="use seeds 0 to SEEDS - 1")
     parser.add_argument("--root", default="data", help="the folder of data sets")
+    parser.add_argument("--pyg", action="store_true", help="run the layers on PyG's own code")
     args = parser.parse_args()
     if args.seeds < 1:
         parser.error("--seeds must be at least 1")
 
     logging.disable(logging.INFO)
+    if args.pyg:
+        mock.patch.object(DropInConv, "_why_unfused", return_value="--pyg is given").start()
     for config in args.configs:
         results = [fit_and_test(config, seed, args.root) for seed in range(args.seeds)]
         print(f"{config}, {args.seeds} seeds")

@@ -1,5 +1,5 @@
 """What is timed. Times are of forward and backward in float32 unless a name says otherwise."""
 
-from benchmarks.cases import layers, relational, sparse, typed
+from benchmarks.cases import attention, layers, relational, sparse, typed
 
-CASES = [*typed.CASES, *sparse.CASES, *layers.CASES, *relational.CASES]
+CASES = [*typed.CASES, *sparse.CASES, *layers.CASES, *relational.CASES, *attention.CASES]

@@ -13,13 +13,17 @@ from benchmarks.harness import OURS, Case, Contest, training_step
 from gnnlayers import Graph
 
 
-def _layers(name: str, device: torch.device, *args: Any, **options: Any) -> tuple[Any, Any]:
+def layer_pair(name: str, device: torch.device, *args: Any, **options: Any) -> tuple[Any, Any]:
     ours, stock = (getattr(m, name)(*args, **options) for m in (gnnlayers.nn, torch_geometric.nn))
     stock.load_state_dict(ours.state_dict())
     return ours.to(device), stock.to(device)
 
 
-def _layer_contest(
+def _trained(layer: Any) -> list[Tensor]:
+    return [parameter for parameter in layer.parameters() if parameter.requires_grad]
+
+
+def layer_contest(
     layers: tuple[Any, Any],
     x: Tensor,
     our_args: tuple[Any, ...],
@@ -27,7 +31,7 @@ def _layer_contest(
     adj_t: Tensor | None = None,
 ) -> Contest:
     ours, stock = layers
-    upstream = torch.randn(x.shape[0], ours.out_channels, device=x.device)
+    upstream = torch.randn_like(x)
     calls = {
         OURS: (ours, our_args),
         "PyG": (stock, pyg_args),
@@ -37,7 +41,7 @@ def _layer_contest(
         calls["PyG adj_t"] = stock, (adj_t,)
     return Contest(
         {
-            name: training_step(partial(layer, x, *args), [x, *layer.parameters()], upstream)
+            name: training_step(partial(layer, x, *args), [x, *_trained(layer)], upstream)
             for name, (layer, args) in calls.items()
         }
     )
@@ -45,39 +49,41 @@ def _layer_contest(
 
 def _hetero_linear(name: str, width: int, device: torch.device) -> Contest:
     types, ptr = inputs.row_types(name)
-    layers = _layers("HeteroLinear", device, width, width, len(ptr) - 1)
+    layers = layer_pair("HeteroLinear", device, width, width, len(ptr) - 1)
     args = (types.to(device),)
-    return _layer_contest(layers, inputs.leaf(len(types), width, device=device), args, args)
+    return layer_contest(layers, inputs.leaf(len(types), width, device=device), args, args)
 
 
 def _rgcn(name: str, width: int, device: torch.device, **options: int) -> Contest:
     edges = inputs.graph(name, device)
     graph = Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations).prepare()
-    layers = _layers("RGCNConv", device, width, width, edges.relations, **options)
+    layers = layer_pair("RGCNConv", device, width, width, edges.relations, **options)
     x = inputs.leaf(edges.nodes, width, device=device)
-    contest = _layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type))
+    contest = layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type))
     contest.facts["graph_mib"] = graph.nbytes / 2**20
     return contest
 
 
-def _untyped(layer: str, name: str, width: int, device: torch.device) -> Contest:
+def untyped(layer: str, name: str, width: int, device: torch.device, **options: int) -> Contest:
     edges = inputs.graph(name, device)
-    graph = Graph(edges.edge_index, edges.nodes).prepare(*["loops"] * (layer == "GCNConv"))
-    layers, x = _layers(layer, device, width, width), inputs.leaf(edges.nodes, width, device=device)
+    layers = layer_pair(layer, device, width, **{"out_channels": width, **options})
+    loops = getattr(layers[0], "add_self_loops", False)
+    graph = Graph(edges.edge_index, edges.nodes).prepare(*["loops"] * loops)
+    x = inputs.leaf(edges.nodes, width, device=device)
     adj_t = None
     if layer == "SAGEConv":
         offsets, sources = inputs.by_target(edges)
         ones = x.new_ones(len(sources))
         adj_t = torch.sparse_csr_tensor(offsets, sources, ones, graph.size, check_invariants=False)
-    contest = _layer_contest(layers, x, (graph,), (edges.edge_index,), adj_t)
+    contest = layer_contest(layers, x, (graph,), (edges.edge_index,), adj_t)
     contest.facts["graph_mib"] = graph.nbytes / 2**20
     return contest
 
 
-def _minibatch(layer: str, width: int, device: torch.device) -> Contest:
+def minibatch(layer: str, width: int, device: torch.device, **options: int) -> Contest:
     """Every step brings a new `edge_index`, so ours checks and sorts it."""
     edge_index, nodes = inputs.minibatch(device)
-    ours, stock = _layers(layer, device, width, width)
+    ours, stock = layer_pair(layer, device, width, **{"out_channels": width, **options})
     x, upstream = inputs.leaf(nodes, width, device=device), torch.randn(nodes, width, device=device)
 
     def step(conv: Any) -> Any:
@@ -96,9 +102,9 @@ CASES = [
     Case("RGCNConv mag 128", partial(_rgcn, "mag", 128)),
     Case("RGCNConv fb15k237 128, 30 bases", partial(_rgcn, "fb15k237", 128, num_bases=30)),
     Case("RGCNConv fb15k237 128, 4 blocks", partial(_rgcn, "fb15k237", 128, num_blocks=4)),
-    Case("GCNConv arxiv 128", partial(_untyped, "GCNConv", "arxiv", 128), on_cpu=True),
-    Case("SAGEConv arxiv 128", partial(_untyped, "SAGEConv", "arxiv", 128), on_cpu=True),
-    Case("SAGEConv reddit 128", partial(_untyped, "SAGEConv", "reddit", 128)),
-    Case("SAGEConv products 128", partial(_untyped, "SAGEConv", "products", 128)),
-    Case("SAGEConv minibatch 128", partial(_minibatch, "SAGEConv", 128)),
+    Case("GCNConv arxiv 128", partial(untyped, "GCNConv", "arxiv", 128), on_cpu=True),
+    Case("SAGEConv arxiv 128", partial(untyped, "SAGEConv", "arxiv", 128), on_cpu=True),
+    Case("SAGEConv reddit 128", partial(untyped, "SAGEConv", "reddit", 128)),
+    Case("SAGEConv products 128", partial(untyped, "SAGEConv", "products", 128)),
+    Case("SAGEConv minibatch 128", partial(minibatch, "SAGEConv", 128)),
 ]

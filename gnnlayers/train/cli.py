@@ -22,6 +22,8 @@ _SIZES = {
     "out_channels": "num_classes",
     "num_entities": "num_entities",
     "num_relations": "num_relations",
+    "edge_types": "edge_types",
+    "target_type": "target_type",
 }
 
 _NOISE = (

@@ -2,12 +2,14 @@
 
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data, Dataset
+from torch_geometric.data import Data, Dataset, HeteroData
 
 from gnnlayers import Graph
 from gnnlayers.train._base import GraphData
@@ -16,10 +18,13 @@ __all__ = ["NodeBatch", "NodeData"]
 
 
 class NodeBatch(NamedTuple):
-    """A graph, its node features if it has any, and the ids and classes of a split's nodes."""
+    """A graph, its node features if it has any, and the ids and classes of a split's nodes.
 
-    x: Tensor | None
-    graph: Graph
+    With several node types, `x` is a dictionary by type and `graph` one of `edge_index` tensors.
+    """
+
+    x: Tensor | dict[str, Tensor] | None
+    graph: Graph | dict[tuple[str, str, str], Tensor]
     nodes: Tensor
     labels: Tensor
 
@@ -31,30 +36,64 @@ class NodeData(GraphData):
     in `Planetoid`; likewise "test" and, optionally, "val". A graph without `edge_type` has one
     relation. One without `x` has one-hot ids as features, so `num_features` counts its nodes.
 
+    In a `HeteroData`, `target_type` is the one node type that has a split, `num_features` is a
+    dictionary by type, and a type without `x` has the single feature 1.
+
     Args:
         dataset: Makes the data set from `root`.
         root: The folder of data sets.
+        folder: A folder in `root`, for a data set that makes none of its own.
     """
 
-    def __init__(self, dataset: Callable[[str], Dataset], root: str = "data") -> None:
+    def __init__(
+        self, dataset: Callable[[str], Dataset], root: str = "data", folder: str = ""
+    ) -> None:
         super().__init__()
-        graphs = dataset(root)
+        graphs = dataset(str(Path(root, folder)))
         if len(graphs) != 1:
             raise ValueError(f"dataset must hold one graph, got {len(graphs)}")
         data = graphs[0]
-        if not isinstance(data, Data):
-            raise TypeError(f"dataset must hold a Data object, got {type(data).__name__}")
+        self.graph: Any
+        self.num_features: Any
+        self.target_type: str | None = None
+        self.edge_types: list[tuple[str, str, str]] = []
+        self._x: Any
+        self._numbering: int | None = None
+        if isinstance(data, HeteroData):
+            labelled = self._take_types(data)
+        elif isinstance(data, Data):
+            labelled = self._take_graph(data)
+        else:
+            found = type(data).__name__
+            raise TypeError(f"dataset must hold a Data or a HeteroData object, got {found}")
+        self._splits = _read_splits(labelled)
+        self.num_classes = max(int(labels.max()) for _, labels in self._splits.values()) + 1
 
+    def _take_graph(self, data: Data) -> Data:
         edge_type = data.get("edge_type", torch.zeros_like(data.edge_index[0]))
         self.num_relations = int(edge_type.max()) + 1 if len(edge_type) else 1
         self.graph = Graph(data.edge_index, data.num_nodes, edge_type, self.num_relations)
-        self._x: Tensor | None = data.x
-        self._splits = _read_splits(data)
-        self.num_features: int = data.num_nodes if data.x is None else data.x.size(1)
-        self.num_classes = max(int(labels.max()) for _, labels in self._splits.values()) + 1
+        self._x = data.x
+        self.num_features = data.num_nodes if data.x is None else data.x.size(1)
         # Without features the weights belong to node ids, which `Entities` draws anew whenever
         # it processes its files.
         self._numbering = _checksum(data.edge_index, edge_type) if data.x is None else None
+        return data
+
+    def _take_types(self, data: HeteroData) -> Any:
+        stores = dict(data.node_items())
+        labelled = [key for key, own in stores.items() if "train_mask" in own or "train_idx" in own]
+        if len(labelled) != 1:
+            raise ValueError(f"dataset must have a split on one node type, got {labelled}")
+        self.target_type, self.edge_types = labelled[0], data.edge_types
+        self.num_relations = len(self.edge_types)
+        self.graph = {key: data[key].edge_index for key in self.edge_types}
+        self._x = {
+            key: own.x if "x" in own else torch.ones(own.num_nodes, 1)
+            for key, own in stores.items()
+        }
+        self.num_features = {key: x.size(1) for key, x in self._x.items()}
+        return stores[labelled[0]]
 
     @property
     def has_validation(self) -> bool:
@@ -71,12 +110,8 @@ class NodeData(GraphData):
             )
 
     def _move(self, device: torch.device) -> None:
-        self.graph = self.graph.to(device)
-        self._x = None if self._x is None else self._x.to(device)
-        self._splits = {
-            split: (nodes.to(device), labels.to(device))
-            for split, (nodes, labels) in self._splits.items()
-        }
+        everything = self.graph, self._x, self._splits
+        self.graph, self._x, self._splits = move_data_to_device(everything, device)
 
     def _loader(self, split: str) -> DataLoader[Any]:
         batches: Any = [NodeBatch(self._x, self.graph, *self._splits[split])]

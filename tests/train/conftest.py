@@ -1,6 +1,8 @@
 import gzip
 
+import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from torch_geometric.data import Data
 
@@ -53,3 +55,18 @@ def tiny_cora(tmp_path, monkeypatch):
     masks = {f"{split}_mask": nodes // 4 == i for i, split in enumerate(("train", "val", "test"))}
     data = Data(torch.eye(2)[nodes % 2], torch.stack([nodes, nodes.roll(2)]), y=nodes % 2, **masks)
     monkeypatch.setattr("torch_geometric.datasets.planetoid.read_planetoid_data", lambda *_: data)
+
+
+@pytest.fixture
+def tiny_imdb(tmp_path):
+    """Writes IMDB's raw files for twelve alike films, whose class is their director."""
+    raw = tmp_path / "data" / "IMDB" / "raw"
+    raw.mkdir(parents=True)
+    films, links = np.arange(12), np.zeros((15, 15))
+    links[films, 12 + films % 2] = links[films, 14] = 1
+    matrices = {f"features_{i}": x for i, x in enumerate([np.ones((12, 1)), np.eye(2), np.eye(1)])}
+    for name, matrix in (matrices | {"adjM": links + links.T}).items():
+        scipy.sparse.save_npz(raw / name, scipy.sparse.csr_matrix(matrix))
+    np.save(raw / "labels", films % 2)
+    splits = dict(zip(("train_idx", "val_idx", "test_idx"), films.reshape(3, 4), strict=True))
+    np.savez(raw / "train_val_test_idx", **splits)

@@ -94,9 +94,18 @@ def test_the_mutag_config_trains():
 
 
 @pytest.mark.usefixtures("tiny_cora")
-def test_the_cora_config_learns(device):
+@pytest.mark.parametrize("name", ["gcn_cora", "gat_cora", "gat_citeseer"])
+def test_the_citation_configs_learn(device, name):
     options = [f"--trainer.accelerator={device}", "--trainer.max_epochs=30"]
-    assert run(["fit", "-c", "gcn_cora", *options])["test_accuracy"] == 1
+    assert run(["fit", "-c", name, "--data.dataset.name=Cora", *options])["test_accuracy"] == 1
+
+
+@pytest.mark.usefixtures("tiny_imdb")
+@pytest.mark.parametrize("name", ["hgt_dblp", "hgt_imdb"])
+def test_the_hgt_configs_learn(device, name):
+    data = ["--data.dataset=torch_geometric.datasets.IMDB", "--data.folder=IMDB"]
+    options = [f"--trainer.accelerator={device}", "--trainer.max_epochs=30"]
+    assert run(["fit", "-c", name, *data, *options])["test_accuracy"] == 1
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,14 @@ def indexed(edge_index=EDGES):
     )
 
 
+def typed():
+    data = HeteroData({"paper": masked().to_dict()})
+    del data["paper"].edge_index
+    data["author"].num_nodes = 3
+    data["author", "writes", "paper"].edge_index = EDGES
+    return data
+
+
 def load(*graphs):
     return NodeData(lambda root: graphs)
 
@@ -49,6 +57,13 @@ def test_indices_without_features():
     assert not data.has_validation
 
 
+def test_several_node_types():
+    data = load(typed())
+    assert (data.num_features, data.target_type) == ({"paper": 5, "author": 1}, "paper")
+    assert list(next(iter(data.train_dataloader())).graph) == data.edge_types
+    assert contents(data.test_dataloader()) == ([2], [2])
+
+
 def test_a_checkpoint_is_tied_to_the_numbering_only_without_features():
     load(masked(edge_index=3 - EDGES)).load_state_dict(load(masked()).state_dict())
     state = load(indexed()).state_dict()
@@ -61,7 +76,8 @@ def test_a_checkpoint_is_tied_to_the_numbering_only_without_features():
     ("graphs", "error", "message"),
     [
         ([masked(), masked()], ValueError, "one graph"),
-        ([HeteroData()], TypeError, "HeteroData"),
+        ([HeteroData()], ValueError, "a split on one node type"),
+        ([EDGES], TypeError, "a Data or a HeteroData"),
         ([masked(test_mask=None)], ValueError, "no test nodes"),
         ([masked(train_mask=torch.eye(4).bool())], ValueError, "several splits"),
         ([masked(y=torch.eye(4))], ValueError, "one int64 class"),

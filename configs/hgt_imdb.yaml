@@ -1,0 +1,24 @@
+# Classifies IMDB's movies, on the split of Fu et al. (WWW 2020).
+data:
+  class_path: gnnlayers.train.NodeData
+  init_args:
+    dataset:
+      class_path: torch_geometric.datasets.IMDB
+    folder: IMDB
+model:
+  class_path: gnnlayers.train.NodeClassification
+  init_args:
+    network:
+      class_path: gnnlayers.models.HGT
+      init_args:
+        hidden_channels: 64
+        num_layers: 2
+        heads: 4
+        dropout: 0.5
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args:
+        lr: 0.005
+        weight_decay: 0.001
+trainer:
+  max_epochs: 100

@@ -1,0 +1,53 @@
+"""The graph attention network."""
+
+from torch import Tensor, nn
+
+from gnnlayers import Graph
+from gnnlayers.models._stack import layer_widths
+from gnnlayers.nn import GATConv
+
+__all__ = ["GAT"]
+
+
+class GAT(nn.Module):
+    """A stack of `GATConv` layers with ELU between them (Velickovic et al., ICLR 2018).
+
+    Args:
+        in_channels: Width of the node features.
+        hidden_channels: Width between the layers, over all heads.
+        out_channels: Width of the output.
+        num_layers: Number of layers.
+        heads: Heads of a hidden layer, side by side.
+        out_heads: Heads of the last layer, which are averaged.
+        dropout: Probability of zeroing a value of a layer's input, or a weight, in training.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        num_layers: int = 2,
+        heads: int = 8,
+        out_heads: int = 1,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if heads < 1 or hidden_channels % heads:
+            raise ValueError(f"heads must divide hidden_channels={hidden_channels}, got {heads}")
+        *hidden, last = layer_widths(in_channels, hidden_channels, out_channels, num_layers)
+        self.convs = nn.ModuleList(
+            [GATConv(before, after // heads, heads, dropout=dropout) for before, after in hidden]
+        )
+        self.convs.append(GATConv(*last, out_heads, concat=False, dropout=dropout))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, graph: Graph) -> Tensor:
+        """Maps features `[N, in_channels]` to `[N, out_channels]`."""
+        if x is None:
+            raise ValueError("x is missing: GAT needs a data set with node features")
+        first, *rest = self.convs
+        out = first(self.dropout(x), graph)
+        for conv in rest:
+            out = conv(self.dropout(nn.functional.elu(out)), graph)
+        return out
