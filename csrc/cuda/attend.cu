@@ -24,14 +24,26 @@ struct Teams {
   int64_t blocks() const { return divide_up(int64_t{items} << team_bits, kBlock); }
 };
 
-template <class Pass>
-constexpr int kEdgesInFlight = Pass::kGathered == 1 && !Pass::kHeavy ? 4 : 2;
+// Edges that a lane reads at once and blocks on a multiprocessor compete for its registers.
+struct Occupancy {
+  int edges, blocks;
+};
 
-// As many blocks as fit a multiprocessor without spilling.
+// The float32 choices with four columns are the fastest of a sweep on an H100.
 template <class Pass>
-constexpr int kResident = sizeof(typename Pass::A) == 8 ? 2
-                          : Pass::kHeavy                ? 4
-                                                        : 7;
+constexpr Occupancy occupancy() {
+  using Score = typename Pass::Score;
+  if (sizeof(typename Pass::A) == 8) return {2, 2};
+  if (Pass::kWidth > 4) return {2, Score::kRows ? 4 : 6};
+  if (!Score::kRows) return {4, 7};
+  if (Pass::kBySource) return Score::kAtt ? Occupancy{1, 8} : Occupancy{2, 6};
+  return {Score::kKeys ? 2 : 4, 7};
+}
+
+template <class Pass>
+constexpr int kEdgesInFlight = occupancy<Pass>().edges;
+template <class Pass>
+constexpr int kResident = occupancy<Pass>().blocks;
 
 template <class Pass, class A>
 __device__ void add_edges(const AttendArgs& args, Pass& pass, WorkItem chunk, int team,
@@ -183,8 +195,9 @@ void launch_pass(const AttendArgs& args, const Context& context) {
   Message gathered{};
   gathered.lhs.index = args.neighbour, gathered.lhs.rows = args.neighbours();
   const int widest = team_bits(greater(lanes, kEdgesInFlight<Pass>));
-  const int bits =
-      greater(line_bits, cached_team_bits(widest, gathered, grouping.positions, context.device));
+  const int cached = cached_team_bits(widest, gathered, grouping.positions, context.device);
+  // Every slab fetches the whole sector of an additive score's scalars, so those are fewer.
+  const int bits = greater(greater(line_bits, cached), Pass::Score::kRows ? 0 : lesser(widest, 4));
 
   const int splits = grouping.positions > kChunk ? grouping.blocks() : 0;
   Teams<A> chunks{bits,  line_bits, grouping.work, static_cast<int>(grouping.chunks()),

@@ -27,7 +27,6 @@ class AttendPass {
   using A = Accumulator<T>;
   using Score = ScoreType;
   static constexpr int kWidth = W, kAttRows = 0;
-  static constexpr bool kHeavy = kEdgeRows || W > 4;
 
  protected:
   using Row = Pack<T, W>;
@@ -143,7 +142,7 @@ class TargetPass : public AttendPass<T, W, Score, kEdgeRows> {
 
  public:
   using Edge = typename Base::Ends;
-  static constexpr int kGathered = 1 + Score::kKeys + kEdgeRows;
+  static constexpr bool kBySource = false;
 
   __device__ TargetPass(const AttendArgs& args, HeadPlace place, int target)
       : Base(args, place), values_(this->template start<T>(args.value)) {
@@ -298,7 +297,8 @@ class SourceGradientPass : public AttendPass<T, W, Score, kEdgeRows> {
 
  public:
   using typename Base::A;
-  static constexpr int kGathered = 2 + kEdgeRows, kDots = Score::kRows + 1;
+  static constexpr bool kBySource = true;
+  static constexpr int kDots = Score::kRows + 1;
   static constexpr int kState = W + (Score::kKeys ? W : !Score::kRows);
   static constexpr int kAttRows = Score::kRows ? Score::kAtt : 2;
 

@@ -92,10 +92,10 @@ def test_any_sizes(device, score, nodes, count, heads, width, edge):
     edge_index, size = torch.randint(nodes, (2, count)).to(device), (nodes, nodes)
     inputs = operands(score, size, heads, width, count if edge else None, device=device)
     graph = Graph(edge_index, size)
-    # The gradient of a target's own score may be exactly 0, which would leave no tolerance.
+    # Without the means a target's gradient may be exactly 0, which would leave no tolerance.
     assert_matches_formula(
-        lambda *t: call(score, graph, *t) + t[2].mean(),
-        lambda *t: formula(score, edge_index, *t)[0] + t[2].mean(),
+        lambda *t: call(score, graph, *t) + sum(map(torch.mean, t)),
+        lambda *t: formula(score, edge_index, *t)[0] + sum(map(torch.mean, t)),
         *inputs,
         slack=20,
     )
