@@ -1,10 +1,13 @@
 """Fast drop-in graph layers for PyTorch Geometric."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from gnnlayers._backend.fallback import FallbackError, FallbackWarning, strict
 from gnnlayers.graph import Graph, clear_cache, set_cache_enabled
+
+if TYPE_CHECKING:
+    from gnnlayers.nn._accelerate import accelerate, restore
 
 __version__ = "0.1.0"
 
@@ -13,14 +16,18 @@ __all__ = [
     "FallbackWarning",
     "Graph",
     "__version__",
+    "accelerate",
     "clear_cache",
+    "restore",
     "set_cache_enabled",
     "strict",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     # Loaded on first use, so that users of the ops alone never import PyG.
     if name in ("ops", "nn", "models", "compat"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("accelerate", "restore"):
+        return getattr(importlib.import_module(f"{__name__}.nn._accelerate"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Built = TypeVar("Built")
 
@@ -38,6 +39,22 @@ def is_transformed() -> bool:
 def is_eager() -> bool:
     """Neither traced nor transformed."""
     return not (is_traced() or _functorch_is_active() or forward_ad._current_level >= 0)
+
+
+# Constant, so that it really runs: some releases of torch.compile take `is_exporting` for true.
+@torch.compiler.assume_constant_result
+def _exports() -> bool:
+    return is_exporting()
+
+
+def is_for_speed() -> bool:
+    """Eager or compiled: nobody reads which ops run, as they would in an export or a transform."""
+    return not (_exports() or is_transformed()) if is_compiling() else is_eager()
+
+
+def may_reach(size: int, bound: int) -> bool:
+    """`size >= bound`, which a dynamic size is taken to be, so that no guard recompiles."""
+    return not statically_known_true(size < bound) if is_compiling() else size >= bound
 
 
 def is_capturing(device: torch.device) -> bool:

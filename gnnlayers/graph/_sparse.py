@@ -13,13 +13,14 @@ from gnnlayers.graph._cache import cached
 from gnnlayers.graph._groupings import Groupings
 
 
-def as_matrix(name: str, value: Any, axes: int = 2) -> Tensor:
-    """A CSR matrix, or a COO one with its duplicates added up."""
+def as_matrix(name: str, value: Any, axes: int = 2, *, features: bool = False) -> Tensor:
+    """A CSR matrix, or a COO one with its duplicates added up. With `features`, an entry may be a
+    tensor."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a sparse tensor, got {type(value).__name__}")
     if value.layout not in (torch.sparse_csr, torch.sparse_coo):
         raise ValueError(f"{name} must be a sparse CSR or COO tensor, got {value.layout}")
-    if value.dim() != axes or value.sparse_dim() != axes:
+    if value.dim() - features * value.dense_dim() != axes or value.sparse_dim() != axes:
         count = "two" if axes == 2 else "three"
         raise ValueError(
             f"{name} must have {count} sparse axes and no other, got {list(value.shape)}"

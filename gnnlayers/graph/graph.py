@@ -136,15 +136,17 @@ class Graph:
     def prepare(self, *by: str) -> "Graph":
         """Builds groupings now instead of on first use, and returns the graph.
 
-        `by` names any of "target", "source", "relation" and "pair", by default all that the graph
-        has; and "loops", a second copy of the edges for layers that add self-loops. Calls on a
-        prepared graph never sort it or sync, under `torch.compile` or capture too.
+        `by` names any of "target", "source", "relation", "pair" and "loops", a second copy of the
+        edges for layers that add self-loops. The default is all that the graph has, with the loops
+        only if it is square and untyped. Calls on a prepared graph never sort it or sync, under
+        `torch.compile` or capture too.
         """
         known = list(_SIDES_OF)[: 3 if self.num_relations is None else None]
         for name in by:
             if name not in known:
                 raise ValueError(f"by must be among {known} for this graph, got {name!r}")
-        sides = [side for name in by or known[1:] for side in _SIDES_OF[name]]
+        looped = self.num_relations is None and self.size[0] == self.size[1]
+        sides = [side for name in by or known[0 if looped else 1 :] for side in _SIDES_OF[name]]
         self._groupings.for_call().prepare(sides)
         return self
 

@@ -9,12 +9,13 @@ from torch_geometric import EdgeIndex
 
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
+from gnnlayers.nn._adjacency import is_matrix, matrix_like
 from gnnlayers.nn._neighbour_conv import NeighbourConv, Pair, Size
 from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._attend import Attended, attend
 from gnnlayers.ops._attend_reference import Operands
 from gnnlayers.ops._bias import with_bias
-from gnnlayers.ops._checks import autocast, check_factor
+from gnnlayers.ops._checks import autocast, cast, check_factor
 from gnnlayers.ops._dropout import check_rate
 from gnnlayers.ops._neighbours import Neighbours
 
@@ -34,16 +35,17 @@ class AttentionConv(NeighbourConv):
     training: bool
 
     def _why_unfused(self, edge_index: Any) -> str | None:
-        fill = getattr(self, "fill_value", None)
+        fill = self.__dict__.get("fill_value")
         if isinstance(fill, str) and fill not in _FILLS and getattr(self, "edge_dim", None):
             return f"fill_value={fill!r} is not sum, mean, min or max"
         return super()._why_unfused(edge_index)
 
     def _graph_of(self, pair: Pair, edge_index: Any, size: Size) -> Neighbours:
         source, target = pair
-        for x in pair if target is not None else pair[:1]:
-            check_tensor("x", x)
-            if x is not None and (x.dim() < 2 or x.shape[:-2] != source.shape[:-2]):
+        for x in pair[:1] if target is None or target is source else pair:
+            if not isinstance(x, Tensor):  # it may be sparse, as in PyG
+                raise TypeError(f"x must hold tensors, got {type(x).__name__}")
+            if x.dim() < 2 or x.shape[:-2] != source.shape[:-2]:
                 raise ValueError(
                     f"x must have shape [*, nodes, channels] with one batch, got {list(x.shape)}"
                 )
@@ -124,22 +126,31 @@ class LoopedAttentionConv(AttentionConv):
         with_weights: bool,
     ) -> Any:
         batch = pair[0].shape[:-2]
-        out = self._joined(attended.out.to(dtype), batch)
+        out = self._joined(cast(attended.out, dtype), batch)
         if self.res is not None and pair[1] is not None:
             out = out + self.res(pair[1])
-        if self.bias is not None:
-            out = with_bias(out.add, self.bias, out)
+        if (bias := self.bias) is not None:
+            out = with_bias(out.add, bias, out)
         if not with_weights:
             return out
-        weights = attended.applied
-        if not self.add_self_loops:
-            return out, (as_edge_index(edge_index), self._weights(weights, batch, dtype))
+        index, weights = self._weighted_edges(edge_index, looped, attended.applied.to(dtype))
+        return out, (index, self._weights(weights, batch, dtype))
+
+    def _weighted_edges(
+        self, edge_index: Any, looped: Neighbours, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The edges that were attended to, in the form that they came in, and their weights."""
+        if not self.add_self_loops and not is_matrix(edge_index):
+            return as_edge_index(edge_index), weights
         kept, index = looped.present_edges()
+        if is_matrix(edge_index):
+            matrix, order = matrix_like(edge_index, index, weights.index_select(0, kept))
+            return matrix, weights.index_select(0, kept[order])
         if isinstance(edge_index, Tensor):
             index = index.to(edge_index.dtype)
         if isinstance(edge_index, EdgeIndex):
             index = EdgeIndex(index, sparse_size=looped.size)
-        return out, (index, self._weights(weights.index_select(0, kept), batch, dtype))
+        return index, weights.index_select(0, kept)
 
 
 def as_edge_index(edge_index: Any) -> Tensor:

@@ -17,9 +17,9 @@ def suits_typed_matmul(x: Tensor, weight: Tensor) -> bool:
     """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
     GPU to its bias gradient and to leaving the tensor cores idle."""
     return (
-        modes.is_eager()
-        and x.dim() == 2
-        and x.shape[0] >= _MANY_ROWS
+        x.dim() == 2
+        and modes.may_reach(x.shape[0], _MANY_ROWS)
+        and modes.is_for_speed()
         and x.dtype == weight.dtype == torch.float32
         and max(weight.shape) <= _NARROW
         and not modes.any_autocast()
@@ -30,10 +30,11 @@ def apply_linears(*calls: tuple[Any, Tensor]) -> list[Tensor]:
     """`linear(x)` for each (linear, x)."""
     direct = True
     for linear, x in calls:
-        bare = is_bare(linear)  # a lazy one still has its hook
-        if bare:
-            check_factor("x", x, (*x.shape[:-1], linear.weight.shape[1]), linear.weight)
-        direct = direct and bare and suits_typed_matmul(x, linear.weight)
+        # A lazy one still has its hook, and only torch multiplies sparse features.
+        weight = linear.weight if is_bare(linear) and x.layout == torch.strided else None
+        if weight is not None:
+            check_factor("x", x, (*x.shape[:-1], weight.shape[1]), weight)
+        direct = direct and weight is not None and suits_typed_matmul(x, weight)
     if direct:
         return multiply_each([(x, linear.weight.T, linear.bias) for linear, x in calls])
     return [linear(x) for linear, x in calls]

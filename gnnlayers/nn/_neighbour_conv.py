@@ -104,6 +104,12 @@ def checked_weight(edge_weight: Any, edges: int, device: torch.device) -> Tensor
     return edge_weight
 
 
+def scaled_weight(edge_weight: Any, values: Tensor | None, edges: int, x: Tensor) -> Tensor | None:
+    """`edge_weight`, times the values of a sparse `adj_t`."""
+    weight = checked_weight(edge_weight, edges, x.device)
+    return values if weight is None else weight if values is None else weight * values
+
+
 def for_pyg(
     edge_index: Any, size: Size = None, values: Any = None, axis: int = 0
 ) -> tuple[Any, ...]:

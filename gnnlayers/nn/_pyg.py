@@ -43,6 +43,31 @@ def _is_generated(method: Any) -> bool:
     return method.__module__.endswith("_propagate")
 
 
+def _is_pygs_propagate(method: Any) -> bool:
+    return bool(getattr(method, "__module__", None)) and (_is_generated(method) or _is_pygs(method))
+
+
+def _renamed(name: str) -> str:
+    return f"this PyG release has no {name}; upgrade gnnlayers"
+
+
+def change_class(module: Any, kind: type) -> None:
+    """Makes the module what the constructor of `kind` would have made, but for new parameters."""
+    module.__class__, state = kind, module.__dict__
+    if not isinstance(module, MessagePassing):
+        return
+    signatures = getattr(module.inspector, "_signature_dict", {})
+    state["inspector"] = inspector = type(module.inspector)(kind)
+    getattr(inspector, "_signature_dict", {}).update(signatures)
+    # An explanation leaves the old class's `propagate` on the instance.
+    left_behind = "propagate" in state and _is_pygs_propagate(state["propagate"])
+    if left_behind:
+        del state["propagate"]
+    module.__setstate__(state)  # which generates the new class's code
+    if left_behind and (module.explain or module.decomposed_layers > 1):
+        state["propagate"] = MessagePassing.propagate.__get__(module)
+
+
 class DropIn:
     """Goes before a PyG module in a layer's bases."""
 
@@ -57,11 +82,10 @@ class DropIn:
         if not type(self).__module__.startswith("gnnlayers."):
             return self  # a twin would lose what the user's subclass changes
         twin = self._stock.__new__(self._stock)
-        state = dict(self.__dict__)
-        if "inspector" in state:
-            state["inspector"] = inspector = type(state["inspector"])(self._stock)
-            inspector._signature_dict.update(self.__dict__["inspector"]._signature_dict)
-        twin.__setstate__(state)
+        twin.__dict__.update(self.__dict__)
+        change_class(twin, self._stock)
+        if type(twin) is torch_geometric.nn.RGCNConv:
+            twin._use_segment_matmul_heuristic_output = False  # PyG scripts it only after a call
         return twin
 
 
@@ -89,25 +113,24 @@ class DropInConv(DropIn):
     def _why_unfused(self: Any, edge_index: Any) -> str | None:
         """Why this call has to go through PyG's `propagate`; None if it need not."""
         state, own = self.__dict__, type(self)
-        for name in [*_HOOKS, "_edge_mask", "_apply_sigmoid"]:
-            if name not in state and name not in self._parameters:
-                return f"this PyG release has no {name}; upgrade gnnlayers"
         for name in _HOOKS:
-            if state[name]:
-                return "a message passing hook is registered"
+            if state.get(name, True):
+                return "a message passing hook is registered" if name in state else _renamed(name)
+        for name in ("_edge_mask", "_apply_sigmoid"):
+            if name not in state and name not in self._parameters:
+                return _renamed(name)
+        stock = own._stock
         for name in _STEPS:
-            if name in state or getattr(own, name) is not getattr(self._stock, name):
+            if name in state or getattr(own, name) is not getattr(stock, name):
                 return f"{name} is overridden"
-        if not (_is_generated(own.propagate) or _is_pygs(own.propagate)):
+        if not _is_pygs_propagate(state.get("propagate", own.propagate)):
             return "propagate is overridden"
         if self.decomposed_layers > 1:
             return "decomposed_layers is above 1"
         if not self._reducer():
             return f"aggr={self.aggr} is not sum, mean, min or max"
-        if isinstance(edge_index, torch_geometric.typing.SparseTensor) or (
-            isinstance(edge_index, Tensor) and edge_index.layout != torch.strided
-        ):
-            return "the adjacency is a sparse matrix; pass edge_index or a Graph"
+        if isinstance(edge_index, torch_geometric.typing.SparseTensor):
+            return "the adjacency is torch-sparse's; pass edge_index or a torch sparse matrix"
         return None
 
     def _fall_back(self, reason: str, **extras: Any) -> None:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
+from gnnlayers.nn._adjacency import with_features
 from gnnlayers.nn._attention_conv import LoopedAttentionConv, checked_edge_attr
 from gnnlayers.nn._linears import apply_linears
 from gnnlayers.nn._neighbour_conv import Pair, Size, as_pair, for_pyg
 from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._attend_reference import Operands
+from gnnlayers.ops._checks import cast
 
 __all__ = ["GATConv"]
 
@@ -39,7 +41,7 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
         """
         Args:
             x: [*, N, in_channels], or a pair for sources and targets, whose second may be None.
-            edge_index: Integers [2, E], or a `Graph`.
+            edge_index: Integers [2, E], a `Graph`, or a sparse `adj_t`.
             edge_attr: [E, edge_dim], or with the batch axes of `x`. Ignored without `edge_dim`.
             size: The numbers of sources and targets, where nothing else gives them.
             return_attention_weights: Whether to return `(edge_index, weights [*, E, heads])` too,
@@ -51,36 +53,37 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
             size = size if size is not None and None not in size else None
             return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
 
-        neighbours, batch = self._graph_of(pair, edge_index, size), source.shape[:-2]
-        calls = [(self.lin_src if self.lin is None else self.lin, source)]
-        if target is not None and (self.lin is None or target is not source):
-            calls.append((self.lin_dst if self.lin is None else self.lin, target))
+        graph, edge_attr = with_features(edge_index, self.flow, edge_attr)
+        neighbours, batch = self._graph_of(pair, graph, size), source.shape[:-2]
+        lin, lin_edge = self.lin, self.lin_edge
+        calls = [(self.lin_src if lin is None else lin, source)]
+        if target is not None and (lin is None or target is not source):
+            calls.append((self.lin_dst if lin is None else lin, target))
         # First, so that a GPU is busy while the host groups a new graph.
         projected = apply_linears(*calls)
-        if edge_attr is not None and self.lin_edge is not None:
-            edge_attr = checked_edge_attr(edge_attr, neighbours.num_edges, batch, self.lin_edge)
-        neighbours, edge_attr = self._looped(
-            neighbours, None if self.lin_edge is None else edge_attr
-        )
+        if edge_attr is not None and lin_edge is not None:
+            edge_attr = checked_edge_attr(edge_attr, neighbours.num_edges, batch, lin_edge)
+        neighbours, edge_attr = self._looped(neighbours, None if lin_edge is None else edge_attr)
 
         value = self._by_head(projected[0], batch)
-        wide, copies = accumulator(value.dtype), math.prod(batch)
+        wide, atts = accumulator(value.dtype), (self.att_src, self.att_dst)
 
         def by_edge_or_node(scores: Tensor) -> Tensor:
             return scores.to(wide).expand(*batch, -1, -1).movedim(-2, 0).flatten(1)
 
         edge = None if edge_attr is None else by_edge_or_node(self._edge_scores(edge_attr))
         if target is not None and len(projected) == 1:
-            att = torch.cat([self.att_src, self.att_dst]).to(wide)
-            operands = Operands(value, edge=edge, att=att.repeat(1, copies, 1) if batch else att)
+            att = cast(torch.cat(atts), wide)
+            att = att.repeat(1, math.prod(batch), 1) if batch else att
+            operands = Operands(value, edge=edge, att=att)
         else:
-            atts = zip(projected, (self.att_src, self.att_dst), strict=False)
-            scores = [by_edge_or_node(self._dots(rows, att)) for rows, att in atts]
+            ends = zip(projected, atts, strict=False)
+            scores = [by_edge_or_node(self._dots(rows, att)) for rows, att in ends]
             operands = Operands(value, scores[0], None if target is None else scores[1], edge)
 
         wanted = bool(return_attention_weights)
         attended = self._attend(neighbours, "additive", operands, self.negative_slope, wanted)
-        return self._result(attended, pair, edge_index, neighbours, self.att_src.dtype, wanted)
+        return self._result(attended, pair, edge_index, neighbours, atts[0].dtype, wanted)
 
     def _dots(self, rows: Tensor, att: Tensor) -> Tensor:
         return (rows.unflatten(-1, (self.heads, self.out_channels)) * att[0]).sum(-1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
+from gnnlayers.nn._adjacency import with_features
 from gnnlayers.nn._attention_conv import LoopedAttentionConv, checked_edge_attr
 from gnnlayers.nn._linears import apply_linears
 from gnnlayers.nn._neighbour_conv import Pair, as_pair, for_pyg
@@ -36,7 +37,7 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
         """
         Args:
             x: [*, N, in_channels], or a pair for sources and targets.
-            edge_index: Integers [2, E], or a `Graph`.
+            edge_index: Integers [2, E], a `Graph`, or a sparse `adj_t`.
             edge_attr: [E, edge_dim], or with the batch axes of `x`.
             return_attention_weights: Whether to return `(edge_index, weights [*, E, heads])` too,
                 with the self-loops and after dropout.
@@ -45,12 +46,13 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
         if self._falls_back(source, edge_index):
             edge_index, _, edge_attr = for_pyg(edge_index, None, edge_attr)
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
+        graph, edge_attr = with_features(edge_index, self.flow, edge_attr)
         if target is None:
             raise ValueError("x[1] must be a tensor: the scores depend on the targets' features")
         if edge_attr is not None and self.lin_edge is None:
             raise ValueError("edge_attr needs a layer that was built with edge_dim")
 
-        neighbours, batch = self._graph_of(pair, edge_index, None), source.shape[:-2]
+        neighbours, batch = self._graph_of(pair, graph, None), source.shape[:-2]
         calls = [(self.lin_l, source), (self.lin_r, target)]
         shared = self.share_weights and source is target
         rows = [self._by_head(x, batch) for x in apply_linears(*calls[: 1 if shared else 2])]
@@ -61,9 +63,7 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
         edge = None if edge_attr is None else self._by_head(self.lin_edge(edge_attr), batch)
         att = self.att.to(accumulator(rows[0].dtype))
         att = att.repeat(1, math.prod(batch), 1) if batch else att
-        operands, wanted = (
-            Operands(rows[0], None, rows[-1], edge, att),
-            bool(return_attention_weights),
-        )
+        operands = Operands(rows[0], None, rows[-1], edge, att)
+        wanted = bool(return_attention_weights)
         attended = self._attend(neighbours, "gatv2", operands, self.negative_slope, wanted)
         return self._result(attended, pair, edge_index, neighbours, self.att.dtype, wanted)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
+from gnnlayers.nn._adjacency import with_features, with_weights
 from gnnlayers.nn._neighbour_conv import (
     NeighbourConv,
     Pair,
@@ -13,6 +14,7 @@ from gnnlayers.nn._neighbour_conv import (
     as_pair,
     checked_weight,
     for_pyg,
+    scaled_weight,
 )
 
 __all__ = ["GINConv", "GINEConv"]
@@ -43,8 +45,9 @@ class GINConv(NeighbourConv, torch_geometric.nn.GINConv):
         pair = as_pair(x)
         if self._falls_back(pair[0], edge_index, edge_weight=edge_weight):
             return super().forward(x, *for_pyg(edge_index, size)[:2])
+        edge_index, values = with_weights(edge_index, self.flow)
         neighbours, rows = self._neighbours(pair, edge_index, size)
-        weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
+        weight = scaled_weight(edge_weight, values, neighbours.num_edges, rows)
         out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight))
         return self.nn(_add_own(out, pair[1], self.eps))
 
@@ -73,6 +76,7 @@ class GINEConv(NeighbourConv, torch_geometric.nn.GINEConv):
         if self._falls_back(pair[0], edge_index, edge_weight=edge_weight):
             edge_index, size, edge_attr = for_pyg(edge_index, size, edge_attr, self.node_dim)
             return super().forward(x, edge_index, edge_attr, size)
+        edge_index, edge_attr = with_features(edge_index, self.flow, edge_attr)
         neighbours, rows = self._neighbours(pair, edge_index, size)
         weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
 from gnnlayers.graph._hetero import Block, joined_graph
+from gnnlayers.nn._adjacency import unpacked
 from gnnlayers.nn._neighbour_conv import for_pyg
 from gnnlayers.nn._pyg import DropInConv, is_bare
 from gnnlayers.nn.hetero_linear import HeteroLinear
@@ -43,7 +44,8 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
         """
         Args:
             x_dict: [nodes, in_channels] for each node type.
-            edge_index_dict: Integers [2, E], or a `Graph`, for any of the relations in any order.
+            edge_index_dict: Integers [2, E], a `Graph` or a sparse `adj_t`, for any of the
+                relations in any order.
 
         Returns:
             [nodes, out_channels] for each of those node types that is a relation's target.
@@ -52,7 +54,8 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
             if edge_type not in self.edge_types_map:
                 raise KeyError(f"edge_index_dict has {edge_type}, which the metadata lacks")
         graphs = {key: edge_index_dict[key] for key in self.edge_types if key in edge_index_dict}
-        if (reason := self._why_not_here(graphs)) is not None:
+        unusual = [g for g in graphs.values() if not isinstance(g, Tensor | Graph)]
+        if (reason := self._why_unfused(unusual[0] if unusual else None)) is not None:
             self._fall_back(reason)
             return super().forward(x_dict, {key: for_pyg(g)[0] for key, g in graphs.items()})
 
@@ -80,11 +83,7 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
             return {key: rows + zero.to(rows.dtype) for key, rows in present.items()}
         return present
 
-    def _why_not_here(self, graphs: dict[EdgeType, Any]) -> str | None:
-        unusual = [g for g in graphs.values() if getattr(g, "layout", None) is not torch.strided]
-        for graph in unusual or [None]:
-            if (reason := self._why_unfused(graph)) is not None:
-                return reason
+    def _why_unfused(self, edge_index: Any) -> str | None:
         if self.explain:
             return "an explainer is at work"
         if self.flow != "source_to_target":
@@ -93,7 +92,7 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
             bare = is_bare(child, torch_geometric.nn.HeteroLinear) or is_bare(child, HeteroLinear)
             if not bare or child.bias is not None:
                 return "k_rel or v_rel is hooked or replaced"
-        return None
+        return super()._why_unfused(edge_index)
 
     def _with_missing_types(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """A type that the batch lacks gets no rows, and so its parameters zero gradients."""
@@ -123,7 +122,8 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
                 Block(name, self.edge_types_map[edge_type], (first, second), (sources, targets))
             )
         heads, relations, nodes = self.heads, len(self.edge_types), rows.shape[0]
-        groupings, mask = joined_graph(list(graphs.values()), blocks, nodes, relations, rows.device)
+        edges_of = [unpacked(graph, self.flow)[0] for graph in graphs.values()]
+        groupings, mask = joined_graph(edges_of, blocks, nodes, relations, rows.device)
 
         width = self.out_channels // heads
         key_maps, value_maps = (

@@ -11,6 +11,7 @@ from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import typed_graph
 from gnnlayers.graph._groupings import Edges
+from gnnlayers.nn._adjacency import with_features, with_types
 from gnnlayers.nn._attention_conv import as_edge_index, checked_edge_attr
 from gnnlayers.nn._neighbour_conv import NeighbourConv, Pair, Size, as_pair, for_pyg
 from gnnlayers.nn._pyg import is_bare
@@ -59,7 +60,7 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
         """
         Args:
             x: [N, in_channels], or a pair for sources and targets.
-            edge_index: Integers [2, E], or a `Graph`.
+            edge_index: Integers [2, E], a `Graph`, or a sparse `adj_t`.
             edge_type: Integers [E], unless the `Graph` has them.
             edge_attr: [E, edge_dim].
             size: The numbers of sources and targets.
@@ -78,9 +79,11 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
         source, target = (
             as_factor("x", v, (None, self.in_channels), self.q) for v in (source, target)
         )
-        counts = self._size_of((source.shape[0], target.shape[0]), edge_index, size)
+        edge_attr = with_features(edge_index, self.flow, edge_attr)[1]
+        graph, edge_type = with_types(edge_index, self.flow, edge_type)
+        counts = self._size_of((source.shape[0], target.shape[0]), graph, size)
         groupings, mask = typed_graph(
-            "edge_index", edge_index, edge_type, counts, self.num_relations, source.device, "x"
+            "edge_index", graph, edge_type, counts, self.num_relations, source.device, "x"
         )
         sender, receiver = ("source", "target")[:: -1 if self.flow == "target_to_source" else 1]
         weight = self._relation_weights()[: groupings.sizes["relation"]]

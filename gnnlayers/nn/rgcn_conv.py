@@ -10,6 +10,7 @@ from torch import Tensor
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import grouped_index, relational_graph
 from gnnlayers.graph._checks import check_tensor
+from gnnlayers.nn._adjacency import with_types
 from gnnlayers.nn._neighbour_conv import for_pyg
 from gnnlayers.nn._pyg import DropInConv
 from gnnlayers.ops._bias import with_bias
@@ -48,7 +49,7 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
         Args:
             x: Features [N, in_channels], integer ids [N] below `in_channels`, None for the ids
                 0 to `in_channels - 1`, or a pair of these for sources and targets.
-            edge_index: Integers [2, E], or a `Graph`.
+            edge_index: Integers [2, E], a `Graph`, or a sparse `adj_t`, perhaps of the types.
             edge_type: Integers [E]. Not needed with a `Graph` that has them.
             edge_type_ptr: In place of `edge_type`, for edges sorted by type: relation r has edges
                 `edge_type_ptr[r]:edge_type_ptr[r + 1]`.
@@ -60,6 +61,7 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
             self._fall_back(reason, edge_type_ptr=edge_type_ptr, edge_weight=edge_weight)
             return self._unfused(x, edge_index, edge_type)
 
+        edge_index, edge_type = with_types(edge_index, self.flow, edge_type)
         source, target = self._checked_nodes(x)
         reverse = self.flow == "target_to_source"
         sources, targets = (

@@ -2,20 +2,22 @@
 
 from functools import partial
 
+import torch
 import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
 
 from gnnlayers._backend import modes
 from gnnlayers.graph import Graph
+from gnnlayers.nn._adjacency import with_weights
 from gnnlayers.nn._linears import suits_typed_matmul
 from gnnlayers.nn._neighbour_conv import (
     NeighbourConv,
     Pair,
     Size,
     as_pair,
-    checked_weight,
     for_pyg,
+    scaled_weight,
 )
 from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._bias import with_bias
@@ -46,7 +48,7 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         """
         Args:
             x: [*, N, in_channels], or a pair for sources and targets, whose second may be None.
-            edge_index: Integers [2, E], or a `Graph`.
+            edge_index: Integers [2, E], a `Graph`, or a sparse `adj_t` of edge weights.
             size: The numbers of sources and targets, where nothing else gives them.
             edge_weight: [E], differentiable. It scales each message; a mean still divides by the
                 number of edges.
@@ -56,8 +58,9 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
             return super().forward(x, *for_pyg(edge_index, size)[:2])
         if self.project and hasattr(self, "lin"):
             source = self.lin(source).relu()
+        edge_index, values = with_weights(edge_index, self.flow)
         neighbours, rows = self._neighbours((source, target), edge_index, size)
-        weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
+        weight = scaled_weight(edge_weight, values, neighbours.num_edges, rows)
 
         if target is not None and self._adds_in_place(rows, target, neighbours):
             out = self._accumulated(neighbours, rows, weight, target)
@@ -89,7 +92,9 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         bias, rows = self.lin_l.bias, target.shape[0]
         # Narrowing first leaves the edges much less to carry.
         narrows = reducer in ("sum", "mean") and 2 * x.shape[0] * left.shape[0] <= rows * x.shape[1]
-        if not narrows and x.is_cpu and all(suits_typed_matmul(target, w) for w in (left, right)):
+        # A compiled graph copies what `addmm_` adds to, so it gains nothing by working in place.
+        apart = x.is_cpu or torch.compiler.is_compiling()
+        if not narrows and apart and all(suits_typed_matmul(target, w) for w in (left, right)):
             reduced = neighbours.reduce(x, reducer, weight)
             out, own = multiply_each([(reduced, left.T, bias), (target, right.T, None)])
             return out.add_(own)

@@ -7,7 +7,9 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
+from gnnlayers.nn._adjacency import with_features
 from gnnlayers.nn._attention_conv import AttentionConv, as_edge_index, checked_edge_attr
 from gnnlayers.nn._linears import apply_linears
 from gnnlayers.nn._neighbour_conv import Pair, as_pair, for_pyg
@@ -39,7 +41,7 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
         """
         Args:
             x: [*, N, in_channels], or a pair for sources and targets.
-            edge_index: Integers [2, E], or a `Graph`.
+            edge_index: Integers [2, E], a `Graph`, or a sparse `adj_t`.
             edge_attr: [E, edge_dim], or with the batch axes of `x`. Without `edge_dim`, it must
                 broadcast to [E, heads, out_channels] and is added to the values alone.
             return_attention_weights: If it is a bool, even False as in PyG, the result comes with
@@ -49,12 +51,13 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
         if self._falls_back(source, edge_index):
             edge_index, _, edge_attr = for_pyg(edge_index, None, edge_attr)
             return super().forward(x, edge_index, edge_attr, return_attention_weights)
+        graph, edge_attr = with_features(edge_index, self.flow, edge_attr)
         if target is None:
             raise ValueError("x[1] must be a tensor: the queries are the targets' features")
         if edge_attr is None and self.lin_edge is not None:
             raise ValueError("edge_attr is missing: the layer was built with edge_dim")
 
-        neighbours, batch = self._graph_of(pair, edge_index, None), source.shape[:-2]
+        neighbours, batch = self._graph_of(pair, graph, None), source.shape[:-2]
         calls = [(self.lin_query, target), (self.lin_key, source), (self.lin_value, source)]
         if self.root_weight and is_bare(self.lin_skip):  # a lazy one draws its values last
             calls.append((self.lin_skip, target))
@@ -71,6 +74,8 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
         operands, scale = Operands(value, key, query, edge), self.out_channels**-0.5
         attended = self._attend(neighbours, "dot", operands, scale, wanted, added)
         out = self._joined(attended.out, batch)
+        if out.is_cuda and torch.is_autocast_enabled("cuda"):
+            out = out.to(accumulator(out.dtype))  # as PyG's, whose sums autocast widens there
         if self.root_weight:
             out = self._mixed(out, projected[3] if len(projected) > 3 else self.lin_skip(target))
         if not wanted:

@@ -13,6 +13,7 @@ from gnnlayers._backend.op import Tensors
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops import _attend_reference as reference
 from gnnlayers.ops._attend_reference import SOURCE, TARGET, Operands
+from gnnlayers.ops._checks import cast
 from gnnlayers.ops._dropout import draw_seed, dropped, threshold_and_scale
 from gnnlayers.ops._message import EDGE
 
@@ -56,7 +57,7 @@ class _Attend(FusedOp[_Options]):
         outs, (value, source, target, edge, att) = self.allocate(values, indices, options), values
         if _projects(values, options):
             source, target = outs[2:]
-            factors = att.to(value.dtype)[:, None].expand(-1, *value.shape).unbind()
+            factors = cast(att, value.dtype).expand(value.shape[0], -1, -1, -1).unbind(1)
             for out, factor in zip(outs[2:], factors, strict=True):
                 reads: list[Any] = [(value, None), None, None, (factor, None)]
                 terms: kernels.Terms = reads, "copy", "", None, value.shape[1:]
@@ -87,10 +88,8 @@ class _Attend(FusedOp[_Options]):
         if grad.stride(2) != 1:
             grad = grad.contiguous()  # once, where both steps would
         summaries = kernels.empty(normalisers, *normalisers.shape[:2], 4)
-        given, outs = (
-            [value, source, target, edge, grad, att],
-            [None, normalisers, summaries, *outs],
-        )
+        given = [value, source, target, edge, grad, att]
+        outs = [None, normalisers, summaries, *outs]
         _run("target gradient", given, indices, options, outs)
         if by_source:
             _run("source gradient", given, indices, options, outs)
@@ -121,7 +120,7 @@ def _fused(edges: Edges, score: str, operands: Operands, factor: float, dropout:
     indices = [draw_seed(dropout, value.device), *edges.tensors]
     out = _attend(values, indices, _Options(score, edges.sizes, factor, dropout))[0]
     out = out if width == padded else out[..., :width].contiguous()
-    return out if out.dtype == dtype else out.to(dtype)
+    return cast(out, dtype)
 
 
 class Attended(NamedTuple):

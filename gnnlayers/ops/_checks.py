@@ -23,12 +23,16 @@ def _product_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if dtype is None or tensor.dtype == torch.float64 else dtype
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, whose dispatch a small graph's call cannot spare when it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as it enters a matrix product."""
     if not modes.any_autocast():
         return tensor
-    dtype = _product_dtype(tensor)
-    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+    return cast(tensor, _product_dtype(tensor))
 
 
 def check_float(

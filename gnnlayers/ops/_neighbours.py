@@ -72,10 +72,12 @@ class Neighbours:
 
         return broadcast(("x", "edge_attr"), x, edge_attr, run)
 
-    def with_loops(self, weight: Tensor | None, fill: float) -> tuple["Neighbours", Tensor | None]:
+    def with_loops(
+        self, weight: Tensor | None, fill: float, adds: bool = False
+    ) -> tuple["Neighbours", Tensor | None]:
         """With exactly one loop at each node, and the weights of those edges.
 
-        A node's last loop keeps its weight, and a new one gets `fill`.
+        A node's last loop keeps its weight, and a new one gets `fill`. With `adds`, all gain it.
         """
         mask, nodes = self._mask, self.num_targets
         if weight is not None:
@@ -89,7 +91,7 @@ class Neighbours:
             last = node.new_full((nodes,), -1).scatter_reduce(0, node, number, "amax")
             kept = torch.where(loop & (number == last[node]), weight, 0)
             own = weight.new_zeros(nodes).index_add(0, node, kept)
-            weight = torch.cat([weight, torch.where(last < 0, fill, own)])
+            weight = torch.cat([weight, own + fill if adds else torch.where(last < 0, fill, own)])
         if mask is not None:
             mask = torch.cat([mask, mask.new_ones(min(self.size))])
         return Neighbours(self._groupings.with_loops(), mask, self._reverse), weight

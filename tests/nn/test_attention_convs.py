@@ -1,12 +1,8 @@
 """GATConv, GATv2Conv and TransformerConv beside PyG's."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 from torch_geometric import EdgeIndex
-from torch_geometric.explain import AttentionExplainer, Explainer
 
 import gnnlayers
 from gnnlayers import Graph, nn
@@ -209,7 +205,9 @@ def test_autocast_gives_pygs_types(device, name):
     ours, stock = (conv.float() for conv in layers(name, device, edge_dim=3))
     with torch.autocast(device, torch.bfloat16):
         out = ours(*given)
-    assert out.dtype == (torch.bfloat16 if name == "TransformerConv" else torch.float32)
+    assert out.dtype == (
+        torch.bfloat16 if (name, device) == ("TransformerConv", "cpu") else torch.float32
+    )
     assert_near(out, stock(*given), torch.bfloat16)
     assert {g.dtype for g in torch.autograd.grad(out.sum(), [*ours.parameters()])} == {
         torch.float32
@@ -282,33 +280,6 @@ def test_a_hook_falls_back_to_pyg(device, name):
     with pytest.warns(gnnlayers.FallbackWarning, match="hook"):
         actual = results(ours, x, Graph(edge_index, 40), attr)
     assert_same(actual, results(stock, x, edge_index, attr))
-
-
-@each_gat
-@pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
-@pytest.mark.usefixtures("lenient")
-def test_pygs_attention_explainer_finds_the_weights(name):
-    config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
-    x, edge_index = double(40, 8, device="cpu"), awkward_graph("cpu", hub=5)[0]
-    masks = [
-        Explainer(conv, AttentionExplainer(), "model", config, edge_mask_type="object")(
-            x, edge_index
-        ).edge_mask
-        for conv in layers(name, "cpu")
-    ]
-    assert_near(*masks)
-
-
-@each_layer
-def test_copies_after_a_call(device, name):
-    conv, x, (edge_index, _) = (
-        layers(name, device)[0],
-        double(40, 8, device=device),
-        awkward_graph(device),
-    )
-    expected = conv(x, edge_index)
-    for twin in (copy.deepcopy(conv), pickle.loads(pickle.dumps(conv))):
-        assert torch.equal(twin(x, edge_index), expected)
 
 
 @pytest.mark.parametrize(

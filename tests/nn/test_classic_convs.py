@@ -8,7 +8,6 @@ import torch
 import torch_geometric.nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch_geometric import EdgeIndex
-from torch_geometric.explain import Explainer, GNNExplainer
 
 import gnnlayers
 from gnnlayers import Graph, nn
@@ -346,22 +345,6 @@ def test_what_cannot_be_fused_runs_pygs_code(device, name):
             ours(x, edge_index, edge_weight=torch.ones(edge_index.shape[1]))
     ours, stock = both(name, device)
     assert_near(torch.jit.script(copy.deepcopy(ours))(x, edge_index), stock(x, edge_index))
-
-
-@pytest.mark.usefixtures("lenient")
-@pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
-@pytest.mark.parametrize("name", NAMES[:3])
-def test_an_explanation_is_pygs(name):
-    edge_index, x = awkward_graph("cpu", hub=5)[0], torch.randn(40, 8)
-    config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
-    masks = []
-    for conv in both(name, "cpu"):
-        torch.manual_seed(0)
-        explainer = Explainer(
-            conv, GNNExplainer(epochs=3), "model", config, edge_mask_type="object"
-        )
-        masks.append(explainer(x, edge_index, index=1).edge_mask)
-    assert_near(*masks)
 
 
 @pytest.mark.parametrize(

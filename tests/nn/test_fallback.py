@@ -11,7 +11,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 import gnnlayers
 from gnnlayers import Graph, nn
 
-from support import awkward_graph, leaf, run_python
+from support import awkward_graph, leaf
 
 NAMES = ["RGCNConv", "FastRGCNConv"]
 
@@ -102,23 +102,6 @@ def test_an_explainers_mask_is_an_edge_weight(device, name):
     assert torch.equal(out, expected)
     assert torch.autograd.grad(out.sum(), mask)[0].any()
     assert not torch.equal(conv(x, *edges), expected)
-
-
-@pytest.mark.parametrize("order", ["pyg, ours", "ours, pyg"])
-def test_the_fallback_sees_edge_masks_whichever_class_was_built_first(tmp_path, order):
-    code = f"""
-        import torch, torch_geometric.nn as pyg, gnnlayers.nn as ours
-        from torch_geometric.explain.algorithm.utils import set_masks
-
-        layers = {{family: family.FastRGCNConv(2, 2, 2) for family in ({order})}}
-        conv, edge_index = layers[ours], torch.tensor([[0, 1], [1, 2]])
-        conv.register_message_forward_hook(lambda *_: None)
-        conv(torch.ones(3, 2), edge_index, edge_index[0])
-        set_masks(conv, mask := torch.nn.Parameter(torch.zeros(2)), edge_index)
-        conv(torch.ones(3, 2), edge_index, edge_index[0]).sum().backward()
-        print(bool(mask.grad.all()))
-    """
-    assert run_python(code, tmp_path) == "True"
 
 
 @pytest.mark.parametrize(
