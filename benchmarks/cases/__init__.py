@@ -1,5 +1,12 @@
 """What is timed. Times are of forward and backward in float32 unless a name says otherwise."""
 
-from benchmarks.cases import attention, layers, relational, sparse, typed
+from benchmarks.cases import attention, layers, models, relational, sparse, typed
 
-CASES = [*typed.CASES, *sparse.CASES, *layers.CASES, *relational.CASES, *attention.CASES]
+CASES = [
+    *typed.CASES,
+    *sparse.CASES,
+    *layers.CASES,
+    *relational.CASES,
+    *attention.CASES,
+    *models.CASES,
+]

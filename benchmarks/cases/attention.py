@@ -1,6 +1,7 @@
 """The attention ops beside their unfused formulas, and the attention layers beside PyG's."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ def _gatv2(edge_index: Tensor, x_src: Tensor, x_dst: Tensor, att: Tensor) -> Ten
 
 def _op(score: str, name: str, device: torch.device) -> Contest:
     edges = inputs.graph(name, device)
-    graph = Graph(edges.edge_index, edges.nodes).prepare()
+    graph = Graph(edges.edge_index, edges.nodes).prepare("target", "source")
     rows = edges.nodes, edges.nodes, edges.nodes if score == "dot" else 1
     leaves = [inputs.leaf(count, _HEADS, _WIDTH, device=device) for count in rows]
     forwards = {
@@ -47,11 +48,11 @@ def _op(score: str, name: str, device: torch.device) -> Contest:
     return Contest(steps, facts={"graph_mib": graph.nbytes / 2**20})
 
 
-def _layer(layer: str, name: str, heads: int, device: torch.device) -> Contest:
-    options = {"out_channels": 128 // heads, "heads": heads}
+def _layer(layer: str, name: str, heads: int, device: torch.device, **options: Any) -> Contest:
+    options |= {"out_channels": 128 // heads, "heads": heads}
     build = partial(minibatch, layer) if name == "minibatch" else partial(untyped, layer, name)
     contest = build(128, device, **options)
-    contest.tolerance = _KINKED
+    contest.tolerance = max(contest.tolerance, _KINKED)
     # A key's bias changes no weight, so its gradient is rounding alone.
     if layer == "TransformerConv":
         contest.compared = lambda *results: [*results[:3], *results[4:]]
@@ -102,8 +103,12 @@ CASES = [
         Case(f"GATConv {name} 8 x 16", partial(_layer, "GATConv", name, 8), name == "arxiv")
         for name in ("cora", "arxiv", "minibatch", "reddit", "products")
     ],
+    Case(
+        "GATConv arxiv 8 x 16, bfloat16",
+        partial(_layer, "GATConv", "arxiv", 8, dtype=torch.bfloat16),
+    ),
     Case("GATv2Conv arxiv 4 x 32", partial(_layer, "GATv2Conv", "arxiv", 4)),
     Case("TransformerConv arxiv 4 x 32", partial(_layer, "TransformerConv", "arxiv", 4)),
-    Case("HGTConv wn18rr 4 x 32", partial(_hgt, "wn18rr"), on_cpu=True),
+    Case("HGTConv wn18rr 4 x 32", partial(_hgt, "wn18rr")),
     Case("RGATConv wn18rr 128", partial(_rgat, "wn18rr")),
 ]

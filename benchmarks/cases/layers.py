@@ -30,10 +30,11 @@ def layer_contest(
     pyg_args: tuple[Any, ...],
     adj_t: Tensor | None = None,
 ) -> Contest:
-    ours, stock = layers
+    ours, stock = (layer.to(x.dtype) for layer in layers)
     upstream = torch.randn_like(x)
     calls = {
         OURS: (ours, our_args),
+        f"{OURS} compiled": (torch.compile(ours, fullgraph=True), our_args),
         "PyG": (stock, pyg_args),
         "PyG compiled": (torch.compile(stock), pyg_args),
     }
@@ -43,7 +44,8 @@ def layer_contest(
         {
             name: training_step(partial(layer, x, *args), [x, *_trained(layer)], upstream)
             for name, (layer, args) in calls.items()
-        }
+        },
+        1e-4 if x.dtype == torch.float32 else 0.3,  # PyG also sums in the half type
     )
 
 
@@ -54,22 +56,33 @@ def _hetero_linear(name: str, width: int, device: torch.device) -> Contest:
     return layer_contest(layers, inputs.leaf(len(types), width, device=device), args, args)
 
 
-def _rgcn(name: str, width: int, device: torch.device, **options: int) -> Contest:
+def _rgcn(
+    name: str, width: int, device: torch.device, dtype: torch.dtype = torch.float32, **options: int
+) -> Contest:
     edges = inputs.graph(name, device)
     graph = Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations).prepare()
     layers = layer_pair("RGCNConv", device, width, width, edges.relations, **options)
-    x = inputs.leaf(edges.nodes, width, device=device)
+    x = inputs.leaf(edges.nodes, width, device=device, dtype=dtype)
     contest = layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type))
     contest.facts["graph_mib"] = graph.nbytes / 2**20
     return contest
 
 
-def untyped(layer: str, name: str, width: int, device: torch.device, **options: int) -> Contest:
+def untyped(
+    layer: str,
+    name: str,
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    **options: int,
+) -> Contest:
     edges = inputs.graph(name, device)
     layers = layer_pair(layer, device, width, **{"out_channels": width, **options})
     loops = getattr(layers[0], "add_self_loops", False)
-    graph = Graph(edges.edge_index, edges.nodes).prepare(*["loops"] * loops)
-    x = inputs.leaf(edges.nodes, width, device=device)
+    graph = Graph(edges.edge_index, edges.nodes).prepare(
+        *["loops"] if loops else ["target", "source"]
+    )
+    x = inputs.leaf(edges.nodes, width, device=device, dtype=dtype)
     adj_t = None
     if layer == "SAGEConv":
         offsets, sources = inputs.by_target(edges)
@@ -102,6 +115,7 @@ CASES = [
     Case("RGCNConv mag 128", partial(_rgcn, "mag", 128)),
     Case("RGCNConv fb15k237 128, 30 bases", partial(_rgcn, "fb15k237", 128, num_bases=30)),
     Case("RGCNConv fb15k237 128, 4 blocks", partial(_rgcn, "fb15k237", 128, num_blocks=4)),
+    Case("RGCNConv fb15k237 128, bfloat16", partial(_rgcn, "fb15k237", 128, dtype=torch.bfloat16)),
     Case("GCNConv arxiv 128", partial(untyped, "GCNConv", "arxiv", 128), on_cpu=True),
     Case("SAGEConv arxiv 128", partial(untyped, "SAGEConv", "arxiv", 128), on_cpu=True),
     Case("SAGEConv reddit 128", partial(untyped, "SAGEConv", "reddit", 128)),

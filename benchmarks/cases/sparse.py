@@ -60,7 +60,11 @@ def _trained(forwards: dict[str, Callable[[], Tensor]], *leaves: Tensor) -> Cont
 
 def _prepared(name: str, device: torch.device) -> tuple[Graph, Tensor, Tensor]:
     edges = inputs.graph(name, device)
-    return Graph(edges.edge_index, edges.nodes).prepare(), edges.edge_index[0], edges.edge_index[1]
+    return (
+        Graph(edges.edge_index, edges.nodes).prepare("target", "source"),
+        edges.edge_index[0],
+        edges.edge_index[1],
+    )
 
 
 def _largest_neighbour(name: str, width: int, device: torch.device) -> Contest:
