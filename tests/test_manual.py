@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/graph.md", "docs/layers.md", "docs/migrating.md", "docs/ops.md"]
+PAGES = [
+    "README.md",
+    *(f"docs/{page}.md" for page in ("graph", "layers", "migrating", "ops", "pyg")),
+]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "gnnlayers").rglob("*.py"))
@@ -36,9 +39,19 @@ def test_the_manuals_examples(page):
         exec(block, {})
 
 
-def test_the_rgcn_example_learns(capsys):
-    runpy.run_path(str(ROOT / "examples/train_rgcn.py"), run_name="__main__")
-    assert float(capsys.readouterr().out.split()[-1]) > 0.9
+def last_number(example, capsys):
+    runpy.run_path(str(ROOT / f"examples/{example}.py"), run_name="__main__")
+    return float(capsys.readouterr().out.split()[-1])
+
+
+@pytest.mark.parametrize("example", ["train_rgcn", "heterogeneous"])
+def test_an_example_learns(example, capsys):
+    assert last_number(example, capsys) > 0.9
+
+
+@pytest.mark.parametrize("example", ["accelerate_model", "op_calls", "custom_layer"])
+def test_an_example_agrees_with_what_it_replaces(example, capsys):
+    assert last_number(example, capsys) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
