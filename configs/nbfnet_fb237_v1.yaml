@@ -1,11 +1,11 @@
 # NBFNet on GraIL's first inductive split of FB15k-237, by the recipe of Zhu et al. (2021).
+# Unlike on FB15k-237, parallel edges stay: here a quarter of the validation triples have one.
 data:
   class_path: gnnlayers.train.KnowledgeGraphData
   init_args:
     name: fb237_v1
     test_name: fb237_v1_ind
     batch_size: 64
-    hide_parallel: true
     both_directions: false
 model:
   class_path: gnnlayers.train.LinkPrediction
