@@ -26,7 +26,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that users of the ops alone never import PyG.
-    if name in ("ops", "nn", "models", "compat"):
+    if name in ("ops", "nn", "loader", "models", "compat"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("accelerate", "restore"):
         return getattr(importlib.import_module(f"{__name__}.nn._accelerate"), name)

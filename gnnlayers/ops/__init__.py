@@ -6,12 +6,14 @@ from gnnlayers.ops.matmul import gather_mm, grouped_matmul, segment_matmul
 from gnnlayers.ops.messages import gsddmm, gspmm
 from gnnlayers.ops.relational import generalized_rspmm, rspmm
 from gnnlayers.ops.sampled import sampled_add, sampled_div, sampled_mul, sampled_sub
+from gnnlayers.ops.sampling import Sample, sample_neighbors
 from gnnlayers.ops.segment import scatter_add, segment_reduce
 from gnnlayers.ops.softmax import edge_softmax, softmax_csr
 from gnnlayers.ops.sort import index_sort
 from gnnlayers.ops.sparse import generalized_spmm, masked_matmul, sparse_matmul
 
 __all__ = [
+    "Sample",
     "csrmask",
     "csrmm",
     "csrsum",
@@ -28,6 +30,7 @@ __all__ = [
     "index_sort",
     "masked_matmul",
     "rspmm",
+    "sample_neighbors",
     "sampled_add",
     "sampled_div",
     "sampled_mul",
