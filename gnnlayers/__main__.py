@@ -1,12 +1,12 @@
 """The `gnnlayers` command."""
 
 import sys
-from importlib.util import find_spec
 
 from gnnlayers._info import report
 
 _USAGE = """\
 usage: gnnlayers fit|validate|test --config FILE_OR_NAME [options]
+       gnnlayers predict --ckpt_path FILE [options]
        gnnlayers info
 
 Try `gnnlayers fit --config rgcn_umls`, or `gnnlayers fit --help` for the options."""
@@ -18,11 +18,11 @@ def main() -> None:
         print(_USAGE)
     elif args == ["info"]:
         print(report())
-    elif missing := [name for name in ("lightning", "jsonargparse") if find_spec(name) is None]:
-        sys.exit(f"gnnlayers: training needs {' and '.join(missing)}: install the `train` extra")
     else:
-        from gnnlayers.train import cli
-
+        try:
+            from gnnlayers.train import cli
+        except ModuleNotFoundError as error:
+            sys.exit(f"error: {error}")
         cli.main(args)
 
 

@@ -2,9 +2,10 @@
 
 from gnnlayers.models.gat import GAT
 from gnnlayers.models.gcn import GCN
+from gnnlayers.models.graph_sage import GraphSAGE
 from gnnlayers.models.hgt import HGT
 from gnnlayers.models.nbfnet import NBFNet
 from gnnlayers.models.rgcn import RGCN
 from gnnlayers.models.rgcn_distmult import RGCNDistMult
 
-__all__ = ["GAT", "GCN", "HGT", "RGCN", "NBFNet", "RGCNDistMult"]
+__all__ = ["GAT", "GCN", "HGT", "RGCN", "GraphSAGE", "NBFNet", "RGCNDistMult"]

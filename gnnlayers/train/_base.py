@@ -1,19 +1,26 @@
 """What the command line needs of every task and data module."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.cli import OptimizerCallable
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
+
+from gnnlayers import Graph
+from gnnlayers.train._checkpoints import FORMAT, KEY, checked_record
 
 __all__ = ["GraphData", "Task"]
 
 
 class Task(LightningModule):
     """A loss and metrics around a plain module.
+
+    A batch is one rank's part of a global batch. Its `weight` makes the mean over the ranks of
+    their mean losses the global mean, and is 0 for the stand-in of a rank that got no item.
 
     Args:
         network: The module to train.
@@ -27,20 +34,83 @@ class Task(LightningModule):
         super().__init__()
         self.network = network
         self._make_optimizer = optimizer
+        self._recipe: dict[str, Any] = {}  # the command line's config, for checkpoints
+        self._sums: dict[str, tuple[list[str], Tensor, int]] = {}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._make_optimizer(self.parameters())
 
-    def _log_means(self, split: str, means: dict[str, torch.Tensor], count: int) -> None:
-        """Logs a batch's means over `count` items, so that an epoch weighs all items alike."""
-        for name, mean in means.items():
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        data = getattr(self.trainer, "datamodule", None)
+        known = data._for_checkpoint() if isinstance(data, GraphData) else {}
+        checkpoint[KEY] = {"format": FORMAT, **self._recipe, **known}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record, data = checked_record(checkpoint), getattr(self._trainer, "datamodule", None)
+        if isinstance(data, GraphData):
+            data._check_names(record)
+
+    def _add_means(self, split: str, means: dict[str, Tensor], count: int, weight: float) -> None:
+        """Takes a batch's means over `count` items, so that an epoch weighs all items alike."""
+        count = count if weight else 0
+        sums = torch.stack([mean.detach().float() for mean in means.values()]) * count
+        _, before, counted = self._sums.get(split, ([], 0, 0))
+        self._sums[split] = list(means), sums + before, count + counted
+
+    def _log_means(self, split: str) -> None:
+        if split not in self._sums:
+            return
+        names, sums, count = self._sums.pop(split)
+        totals = self.trainer.strategy.reduce(
+            torch.cat([sums, sums.new_full((1,), count)]), None, "sum"
+        )
+        for name, mean in zip(names, totals[:-1] / totals[-1], strict=True):
             key = f"{split}_{name}"
-            shown = key in ("train_loss", self.monitor)
-            self.log(key, mean, on_step=False, on_epoch=True, prog_bar=shown, batch_size=count)
+            self.log(key, mean, prog_bar=key in ("train_loss", self.monitor), sync_dist=True)
+
+    def on_train_epoch_end(self) -> None:
+        self._log_means("train")
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_means("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_means("test")
+
+
+class Batches:
+    """Global batches of the numbers below `count`, the same on every rank, through `make`.
+
+    It is no `DataLoader`, whose sampler Lightning would replace with one that repeats items.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        size: int,
+        make: Callable[[list[int]], Any],
+        shuffle: bool = False,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        rows: Any = range(count)
+        self._loader = DataLoader(rows, size, shuffle, collate_fn=make, generator=generator)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader
 
 
 class GraphData(LightningDataModule, ABC):
     """One graph that stays on the device, with the splits "train", "test" and perhaps "val"."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: dict[str, list[str]] = {}  # the vocabularies
+        self._rank, self._ranks = 0, 1
+        self._generator: torch.Generator | None = None  # for the draws that all ranks share
+        self._saved: dict[str, Any] | None = None
 
     @property
     @abstractmethod
@@ -52,19 +122,64 @@ class GraphData(LightningDataModule, ABC):
         """Moves everything that batches are made of."""
 
     @abstractmethod
-    def _loader(self, split: str) -> DataLoader[Any]:
+    def _loader(self, split: str) -> Any:
         """Makes the batches of a split."""
 
-    def setup(self, stage: str) -> None:
-        # Left to Lightning, the graph would be copied to the device again with every batch.
-        if self.trainer is not None:
-            self._move(self.trainer.strategy.root_device)
+    @abstractmethod
+    def _inputs(self) -> dict[str, Any]:
+        """What the network needs for predicting, as plain CPU tensors."""
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def _for_checkpoint(self) -> dict[str, Any]:
+        if self._saved is None:
+            self._saved = {"names": self._names, "inputs": self._inputs()}
+        return self._saved
+
+    def _check_names(self, record: dict[str, Any]) -> None:
+        for kind, names in self._names.items():
+            if record.get("names", {}).get(kind, names) != names:
+                raise ValueError(f"ckpt_path was trained on other {kind} than this data has")
+
+    def _own_part(self, items: Tensor) -> tuple[Tensor, float]:
+        """This rank's rows of a global batch, and their weight."""
+        if self._ranks == 1:
+            return items, 1.0
+        own = items[self._rank :: self._ranks]
+        return own if len(own) else items[:1], len(own) * self._ranks / len(items)
+
+    def setup(self, stage: str) -> None:
+        if (trainer := self.trainer) is None:
+            return
+        # Left to Lightning, the graph would be copied to the device again with every batch.
+        self._move(trainer.strategy.root_device)
+        self._rank, self._ranks = trainer.global_rank, trainer.world_size
+        if self._ranks > 1:
+            seed = trainer.strategy.broadcast(torch.initial_seed())
+            self._generator = torch.Generator().manual_seed(seed)
+
+    def __str__(self) -> str:
+        return type(self).__name__  # Lightning's would run through every batch
+
+    def train_dataloader(self) -> Any:
         return self._loader("train")
 
-    def val_dataloader(self) -> list[DataLoader[Any]]:
+    def val_dataloader(self) -> list[Any]:
         return [self._loader("val")] if self.has_validation else []
 
-    def test_dataloader(self) -> DataLoader[Any]:
+    def test_dataloader(self) -> Any:
         return self._loader("test")
+
+
+def as_index(rows: list[int], device: torch.device) -> Tensor:
+    # A blocking copy would wait for the step before.
+    return torch.tensor(rows).to(device, non_blocking=True)
+
+
+def plain_graph(graph: Graph) -> dict[str, Any]:
+    """The arguments that make it again."""
+    types = graph.edge_type
+    return {
+        "edge_index": graph.edge_index.int().cpu(),
+        "size": graph.size[0],
+        "edge_type": None if types is None else types.int().cpu(),
+        "num_relations": graph.num_relations,
+    }

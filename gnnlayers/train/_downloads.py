@@ -25,16 +25,18 @@ _TIMEOUT_SECONDS = 30
 
 
 def find_folder(argument: str, name: str, root: str) -> Path:
-    """`root/name` if it holds anything; else the bundled data set, or a download to there."""
+    """`root/name` if it holds anything; else the bundled data set, a download, or `name` itself."""
     own = Path(root, name)
-    if own.is_dir() and any(own.iterdir()):
+    if own.is_file() or (own.is_dir() and any(own.iterdir())):
         return own
     if name == "UMLS":
         return _BUNDLED / name
     if name not in _SOURCES:
+        if Path(name).exists():
+            return Path(name)
         raise FileNotFoundError(
-            f"{argument} {name!r} is neither a folder of files in root {root!r} nor a known data "
-            f"set (UMLS, {', '.join(_SOURCES)})"
+            f"{argument} {name!r} is neither a file or folder, here or in root {root!r}, nor a "
+            f"known data set (UMLS, {', '.join(_SOURCES)})"
         )
     print(f"Downloading {_SOURCES[name]}", file=sys.stderr)
     try:

@@ -1,22 +1,30 @@
 """Knowledge graphs as batches of `(source, relation, ?)` queries."""
 
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from gnnlayers import Graph
-from gnnlayers.train._base import GraphData
-from gnnlayers.train._downloads import FILES, find_folder
+from gnnlayers.train._base import Batches, GraphData, as_index, plain_graph
+from gnnlayers.train._downloads import find_folder
+from gnnlayers.train._splits import seeded_split
+from gnnlayers.train._tables import find_table
 from gnnlayers.train.ranking import TripleSet
 from gnnlayers.train.triples import read_triples
 
 __all__ = ["KnowledgeGraphData", "QueryBatch"]
 
 _Splits = dict[str, list[tuple[str, str, str]]]
+_STEMS = {
+    "train": ["train", "training"],
+    "val": ["valid", "val", "validation", "dev"],
+    "test": ["test", "testing"],
+}
 
 
 class QueryBatch(NamedTuple):
@@ -27,21 +35,23 @@ class QueryBatch(NamedTuple):
     relation: Tensor
     target: Tensor
     known: Tensor
+    weight: float = 1.0  # see `Task`
 
 
 class _Folder:
     """One folder's triples as ids, and the graph of its training triples."""
 
-    def __init__(self, named: _Splits, relations: list[str]) -> None:
-        everything = [triple for triples in named.values() for triple in triples]
+    def __init__(self, named: _Splits, relations: list[str], split_seed: int | None) -> None:
+        """With a seed, a lone "train" is split."""
+        everything = chain.from_iterable(named.values())
         self.entities = sorted({end for head, _, tail in everything for end in (head, tail)})
         self._named_relations = len(relations)
-        entity_id = {entity: i for i, entity in enumerate(self.entities)}
-        relation_id = {relation: i for i, relation in enumerate(relations)}
-        self.triples = {
-            split: torch.tensor([(entity_id[h], relation_id[r], entity_id[t]) for h, r, t in rows])
-            for split, rows in named.items()
-        }
+        ids = [{name: i for i, name in enumerate(names)} for names in (self.entities, relations)]
+        self.triples = {split: _as_ids(rows, *ids) for split, rows in named.items()}
+        if split_seed is not None and list(named) == ["train"]:
+            # Sorted, so that the split does not depend on the order of the lines.
+            triples = self.triples["train"][np.lexsort(self.triples["train"].numpy().T)]
+            self.triples = seeded_split(triples, split_seed, "name has", "triples")
         source, relation, target = self.with_inverses(self.triples["train"]).unbind(1)
         self.graph = Graph(
             torch.stack([source, target]), len(self.entities), relation, 2 * len(relations)
@@ -65,16 +75,18 @@ class _Folder:
 
 
 class KnowledgeGraphData(GraphData):
-    """A folder with `train.txt`, `test.txt` and, optionally, `valid.txt`, each perhaps gzipped.
+    """A folder with the tables `train`, `test` and perhaps `valid`; or one table, which is split.
+
+    A table is a .txt, .tsv or .csv, perhaps gzipped, that `read_triples` reads.
 
     Names are numbered in sorted order. With `R` named relations, `r + R` is the inverse of `r`, and
     every triple gives an edge and a query in each direction. The graph holds the training triples.
 
     Args:
-        name: A folder in `root`. "UMLS" is bundled; "FB15k-237", "WN18RR" and their inductive
-            splits, such as "fb237_v1" and "WN18RR_v1_ind", are downloaded if they are not there.
+        name: A folder or file in `root`, or its path. "UMLS" is bundled; "FB15k-237", "WN18RR" and
+            their inductive splits, such as "fb237_v1" and "WN18RR_v1_ind", are downloaded.
         root: The folder of data sets.
-        batch_size: Triples in a batch.
+        batch_size: Triples in a batch, over all devices.
         hide_batch: Drop a training batch's own edges from its graph, so that the model cannot read
             the answers off them.
         hide_parallel: With `hide_batch`, drop every edge between a triple's two entities.
@@ -82,6 +94,7 @@ class KnowledgeGraphData(GraphData):
             batch's triples are asked for their tails, and the others for their heads.
         test_name: For an inductive test, another folder with the same relations. Its `test.txt`
             is answered over the graph of its `train.txt`.
+        split_seed: Draws the split of a lone table: a tenth each for validation and the test.
     """
 
     def __init__(
@@ -93,6 +106,7 @@ class KnowledgeGraphData(GraphData):
         hide_parallel: bool = False,
         both_directions: bool = True,
         test_name: str | None = None,
+        split_seed: int = 0,
     ) -> None:
         super().__init__()
         if batch_size < 1:
@@ -101,20 +115,26 @@ class KnowledgeGraphData(GraphData):
         self.hide_batch, self.hide_parallel = hide_batch, hide_parallel
         self.both_directions = both_directions
 
-        optional = ["val"] if test_name is None else ["val", "test"]
-        named = _read_splits(find_folder("name", name, root), optional)
+        named = _read_splits(find_folder("name", name, root))
+        if test_name is None and list(named) == ["train", "val"]:
+            raise FileNotFoundError(
+                f"name {name!r} has a validation table, but test.txt is missing"
+            )
         self.relations = sorted(_relations_of(named))
-        self._own = self._tested = _Folder(named, self.relations)
+        self._own = self._tested = _Folder(named, self.relations, split_seed)
         if test_name is not None:
-            named = _read_splits(find_folder("test_name", test_name, root), ["val"])
+            named = _read_splits(find_folder("test_name", test_name, root))
+            if "test" not in named:
+                raise FileNotFoundError(f"test_name {test_name!r} needs train.txt and test.txt")
             if unknown := sorted(_relations_of(named).difference(self.relations)):
                 raise ValueError(
                     f"test_name {test_name!r} has relations that {name!r} lacks: {unknown[:5]}"
                 )
-            self._tested = _Folder(named, self.relations)
+            self._tested = _Folder(named, self.relations, None)
         self.entities = self._own.entities
         self.num_entities = len(self.entities)
         self.num_relations = 2 * len(self.relations)
+        self._names = {"entities": self.entities, "relations": self.relations}
 
     @property
     def graph(self) -> Graph:
@@ -129,15 +149,18 @@ class KnowledgeGraphData(GraphData):
         for folder in {self._own, self._tested}:
             folder.move(device)
 
-    def _loader(self, split: str) -> DataLoader[Any]:
+    def _inputs(self) -> dict[str, Any]:
+        return {"graph": plain_graph(self.graph)}
+
+    def _loader(self, split: str) -> Batches:
         folder = self._tested if split == "test" else self._own
-        rows: Any = range(len(folder.triples[split]))
         if split == "train":
             # Held-out triples filter the ranks, but training must not learn of them.
-            collate = partial(self._training_batch, folder.known(["train"]), self._hidden_with())
+            make = partial(self._training_batch, folder.known(["train"]), self._hidden_with())
         else:
-            collate = partial(_scored_batch, folder, split, folder.known(list(folder.triples)))
-        return DataLoader(rows, self.batch_size, shuffle=split == "train", collate_fn=collate)
+            make = partial(self._scored_batch, folder, split, folder.known(list(folder.triples)))
+        count = len(folder.triples[split])
+        return Batches(count, self.batch_size, make, split == "train", self._generator)
 
     def _hidden_with(self) -> Tensor:
         """A number for each training triple, which those that are hidden together share."""
@@ -149,48 +172,55 @@ class KnowledgeGraphData(GraphData):
 
     def _training_batch(self, known: TripleSet, hidden_with: Tensor, rows: list[int]) -> QueryBatch:
         folder, graph = self._own, self.graph
-        index = _as_index(rows, graph.device)
+        index = as_index(rows, graph.device)
         if self.hide_batch:
             keep = torch.ones_like(hidden_with, dtype=torch.bool)
             keep.index_fill_(0, hidden_with[index], False)
             graph = graph.masked(keep[hidden_with].repeat(2))
         triples = folder.triples["train"][index]
         if self.both_directions:
-            return _queries(graph, folder.with_inverses(triples), known)
+            return self._queries(graph, folder.with_inverses(triples), known)
         # An odd triple goes either way by lot, or a batch of one would never ask for a tail.
-        half = (len(rows) + int(torch.randint(2, ()))) // 2
-        return _queries(graph, torch.cat([triples[:half], folder.inverses(triples[half:])]), known)
+        half = (len(rows) + int(torch.randint(2, (), generator=self._generator))) // 2
+        asked = torch.cat([triples[:half], folder.inverses(triples[half:])])
+        return self._queries(graph, asked, known)
+
+    def _scored_batch(
+        self, folder: _Folder, split: str, known: TripleSet, rows: list[int]
+    ) -> QueryBatch:
+        triples = folder.triples[split][as_index(rows, folder.graph.device)]
+        return self._queries(folder.graph, folder.with_inverses(triples), known)
+
+    def _queries(self, graph: Graph, triples: Tensor, known: TripleSet) -> QueryBatch:
+        own, weight = self._own_part(triples)
+        source, relation, target = own.unbind(1)
+        return QueryBatch(graph, source, relation, target, known.answers(source, relation), weight)
 
 
-def _as_index(rows: list[int], device: torch.device) -> Tensor:
-    # A blocking copy would wait for the step before.
-    return torch.tensor(rows).to(device, non_blocking=True)
-
-
-def _scored_batch(folder: _Folder, split: str, known: TripleSet, rows: list[int]) -> QueryBatch:
-    triples = folder.triples[split][_as_index(rows, folder.graph.device)]
-    return _queries(folder.graph, folder.with_inverses(triples), known)
-
-
-def _queries(graph: Graph, triples: Tensor, known: TripleSet) -> QueryBatch:
-    source, relation, target = triples.unbind(1)
-    return QueryBatch(graph, source, relation, target, known.answers(source, relation))
+def _as_ids(
+    rows: list[tuple[str, str, str]], entity: dict[str, int], relation: dict[str, int]
+) -> Tensor:
+    ids = chain.from_iterable((entity[h], relation[r], entity[t]) for h, r, t in rows)
+    return torch.from_numpy(np.fromiter(ids, np.int64, 3 * len(rows))).view(-1, 3)
 
 
 def _relations_of(splits: _Splits) -> set[str]:
     return {relation for triples in splits.values() for _, relation, _ in triples}
 
 
-def _read_splits(folder: Path, optional: list[str]) -> _Splits:
+def _read_splits(place: Path) -> _Splits:
+    paths: dict[str, Path | None] = {"train": place}
+    if place.is_dir():
+        paths = {split: find_table(place, stems) for split, stems in _STEMS.items()}
+        if not any(paths.values()):
+            paths = {"train": find_table(place)}
+    if paths["train"] is None:
+        raise FileNotFoundError(f"{place / 'train.txt'} is missing")
     splits = {}
-    for split, file in FILES.items():
-        found = [path for path in (folder / file, folder / f"{file}.gz") if path.exists()]
-        if not found and split in optional:
-            continue
-        if not found:
-            raise FileNotFoundError(f"{folder / file} is missing")
-        # A repeated triple would count twice, and its twin edge would survive `hide_batch`.
-        splits[split] = list(dict.fromkeys(read_triples(found[0])))
-        if not splits[split]:
-            raise ValueError(f"{found[0]} has no triples")
+    for split, path in paths.items():
+        if path is not None:
+            # A repeated triple would count twice, and its twin edge would survive `hide_batch`.
+            splits[split] = list(dict.fromkeys(read_triples(path)))
+            if not splits[split]:
+                raise ValueError(f"{path} has no triples")
     return splits

@@ -62,8 +62,8 @@ class LinkPrediction(Task):
             loss = cross_entropy(self(batch).masked_fill(others, -torch.inf), batch.target)
         else:
             loss = self._sampled_loss(batch, self.num_negatives)
-        self._log_means("train", {"loss": loss}, len(batch.target))
-        return loss
+        self._add_means("train", {"loss": loss}, len(batch.target), batch.weight)
+        return loss * batch.weight
 
     def _sampled_loss(self, batch: QueryBatch, count: int) -> Tensor:
         """The answer weighs as much as all of its rivals."""
@@ -87,4 +87,4 @@ class LinkPrediction(Task):
         if (among := self.hits_among) is not None:
             wrong = (~batch.known).sum(1)
             metrics[f"hits@10_{among}"] = sampled_hits(ranks, wrong, 10, among).mean()
-        self._log_means(split, metrics, len(ranks))
+        self._add_means(split, metrics, len(ranks), batch.weight)

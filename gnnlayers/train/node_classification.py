@@ -30,5 +30,5 @@ class NodeClassification(Task):
         logits = self(batch)
         loss = cross_entropy(logits, batch.labels)
         accuracy = (logits.argmax(1) == batch.labels).float().mean()
-        self._log_means(split, {"loss": loss, "accuracy": accuracy}, len(batch.labels))
-        return loss
+        self._add_means(split, {"loss": loss, "accuracy": accuracy}, len(logits), batch.weight)
+        return loss * batch.weight

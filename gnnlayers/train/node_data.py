@@ -1,18 +1,19 @@
-"""PyG's one-graph data sets as full batches of labelled nodes."""
+"""PyG's one-graph data sets as full or sampled batches of labelled nodes."""
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
-from torch.utils.data import DataLoader
 from torch_geometric.data import Data, Dataset, HeteroData
 
 from gnnlayers import Graph
-from gnnlayers.train._base import GraphData
+from gnnlayers.ops.sampling import check_fan_outs, sample_neighbors
+from gnnlayers.train._base import Batches, GraphData, as_index, plain_graph
 
 __all__ = ["NodeBatch", "NodeData"]
 
@@ -27,10 +28,11 @@ class NodeBatch(NamedTuple):
     graph: Graph | dict[tuple[str, str, str], Tensor]
     nodes: Tensor
     labels: Tensor
+    weight: float = 1.0  # see `Task`
 
 
 class NodeData(GraphData):
-    """A PyG data set of one graph, whose every split is a single batch.
+    """A PyG data set of one graph, whose every split is a single batch unless it is sampled.
 
     A split is given by `train_idx` and `train_y`, as in `Entities`, or by `train_mask` and `y`, as
     in `Planetoid`; likewise "test" and, optionally, "val". A graph without `edge_type` has one
@@ -43,12 +45,29 @@ class NodeData(GraphData):
         dataset: Makes the data set from `root`.
         root: The folder of data sets.
         folder: A folder in `root`, for a data set that makes none of its own.
+        num_neighbors: If given, a batch is the sampled neighbourhood of some of a split's nodes,
+            with so many edges for a node at each hop. Without features, its `x` is the nodes' ids.
+        batch_size: The labelled nodes in a sampled batch, over all devices.
+        keep_on_host: Samples on the CPU, for a graph that the device cannot hold.
     """
 
     def __init__(
-        self, dataset: Callable[[str], Dataset], root: str = "data", folder: str = ""
+        self,
+        dataset: Callable[[str], Dataset],
+        root: str = "data",
+        folder: str = "",
+        num_neighbors: list[int] | None = None,
+        batch_size: int = 1024,
+        keep_on_host: bool = False,
     ) -> None:
         super().__init__()
+        check_fan_outs(num_neighbors or [])
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        if keep_on_host and num_neighbors is None:
+            raise ValueError("keep_on_host needs num_neighbors: a full batch is the whole graph")
+        self.num_neighbors, self.batch_size = num_neighbors, batch_size
+        self.keep_on_host = keep_on_host
         graphs = dataset(str(Path(root, folder)))
         if len(graphs) != 1:
             raise ValueError(f"dataset must hold one graph, got {len(graphs)}")
@@ -81,6 +100,8 @@ class NodeData(GraphData):
         return data
 
     def _take_types(self, data: HeteroData) -> Any:
+        if self.num_neighbors is not None:
+            raise ValueError("num_neighbors needs one node type: transform with to_homogeneous")
         stores = dict(data.node_items())
         labelled = [key for key, own in stores.items() if "train_mask" in own or "train_idx" in own]
         if len(labelled) != 1:
@@ -110,12 +131,40 @@ class NodeData(GraphData):
             )
 
     def _move(self, device: torch.device) -> None:
-        everything = self.graph, self._x, self._splits
-        self.graph, self._x, self._splits = move_data_to_device(everything, device)
+        if not self.keep_on_host:
+            everything = self.graph, self._x, self._splits
+            self.graph, self._x, self._splits = move_data_to_device(everything, device)
 
-    def _loader(self, split: str) -> DataLoader[Any]:
-        batches: Any = [NodeBatch(self._x, self.graph, *self._splits[split])]
-        return DataLoader(batches, batch_size=None)
+    def _inputs(self) -> dict[str, Any]:
+        if isinstance(self.graph, Graph):
+            return {
+                "x": None if self._x is None else _compact(self._x),
+                "graph": plain_graph(self.graph),
+            }
+        edges = {key: edge_index.int().cpu() for key, edge_index in self.graph.items()}
+        return {"x": {key: _compact(x) for key, x in self._x.items()}, "edges": edges}
+
+    def _loader(self, split: str) -> Any:
+        items = torch.stack(self._splits[split], 1)
+        if self.num_neighbors is None:
+            own, weight = self._own_part(items)
+            return Batches(
+                1, 1, lambda _: NodeBatch(self._x, self.graph, own[:, 0], own[:, 1], weight)
+            )
+        make = partial(self._sampled, items, self.num_neighbors)
+        return Batches(len(items), self.batch_size, make, split == "train", self._generator)
+
+    def _sampled(self, items: Tensor, num_neighbors: list[int], rows: list[int]) -> NodeBatch:
+        own, weight = self._own_part(items[as_index(rows, items.device)])
+        graph, nodes, *_ = sample_neighbors(self.graph, own[:, 0], num_neighbors)
+        x = nodes if self._x is None else self._x.index_select(0, nodes)
+        return NodeBatch(x, graph, torch.arange(len(own), device=own.device), own[:, 1], weight)
+
+
+def _compact(x: Tensor) -> Tensor:
+    """A bag of words would be most of a checkpoint."""
+    sparse = x.layout == torch.strided and 10 * x.count_nonzero() < x.numel()
+    return x.cpu().to_sparse() if sparse else x.cpu()
 
 
 def _read_splits(data: Data) -> dict[str, tuple[Tensor, Tensor]]:

@@ -1,27 +1,29 @@
 """Reading files of triples."""
 
-import gzip
 from pathlib import Path
+
+from gnnlayers.train._tables import Table
 
 __all__ = ["read_triples"]
 
+COLUMNS = {
+    "head": ("h", "s", "subject", "subj", "source", "src", "from", "entity1"),
+    "relation": ("r", "p", "rel", "predicate", "property", "relationship", "type", "edgetype"),
+    "tail": ("t", "o", "object", "obj", "target", "dst", "destination", "to", "entity2"),
+}
+
 
 def read_triples(path: str | Path) -> list[tuple[str, str, str]]:
-    """Reads the (head, relation, tail) names of a UTF-8 file with one tab-separated triple a line.
+    """Reads a file's (head, relation, tail) names, as text and in their order.
 
-    A `.gz` file is unpacked, and blank lines are skipped. Any other line that is not a triple
-    raises a `ValueError`.
+    The file has a triple a line, separated by tabs, commas, semicolons or spaces, in UTF-8 or
+    UTF-16 and perhaps gzipped. A header may give the columns another order, and have a title above
+    it. What is broken or ambiguous raises a `ValueError` with the file, the line and the cause.
     """
-    triples = []
-    opener = gzip.open if Path(path).suffix == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, start=1):
-            match [name.strip() for name in line.split("\t")]:
-                case [head, relation, tail] if head and relation and tail:
-                    triples.append((head, relation, tail))
-                case names if any(names):
-                    raise ValueError(
-                        f"{path}, line {number}: expected head, relation and tail "
-                        f"separated by tabs, got {line.rstrip()!r}"
-                    )
-    return triples
+    table, names = Table(path, COLUMNS), dict[str, str]()
+    head, relation, tail = (table.places[column] for column in COLUMNS)
+    once = names.setdefault  # one string for each name, however often it comes
+    return [
+        (once(row[head], row[head]), once(row[relation], row[relation]), once(row[tail], row[tail]))
+        for _, row in table.rows()
+    ]

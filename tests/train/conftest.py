@@ -28,6 +28,15 @@ def write_kg(tmp_path):
 
 
 @pytest.fixture
+def two_rings(tmp_path):
+    """Writes `rings/`: forty nodes in two rings, whose features give away their ring."""
+    (folder := tmp_path / "rings").mkdir()
+    nodes = [f"n{i},{'=odd' if i % 2 else 'even'},{i % 2},{1 - i % 2}" for i in range(40)]
+    (folder / "nodes.csv").write_text("\n".join(["node,label,a,b", *nodes]))
+    (folder / "edges.txt").write_text("\n".join(f"n{i} n{(i + 2) % 40}" for i in range(40)))
+
+
+@pytest.fixture
 def tiny_aifb(tmp_path):
     """Writes AIFB's raw files for twelve people, whose class is the group that they link to."""
     raw = tmp_path / "data" / "aifb" / "raw"

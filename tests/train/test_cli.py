@@ -1,4 +1,5 @@
 import csv
+import sys
 import warnings
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from gnnlayers.train.cli import main, run
+
+from support import run_python
 
 UMLS_RUN = Path("runs/rgcn_umls/version_0")
 AIFB_RUN = Path("runs/rgcn_aifb/version_0")
@@ -15,6 +18,26 @@ TINY = ["--config=rgcn_umls", "--data.name=tiny", "--model.network.channels=4"]
 @pytest.fixture
 def _tiny(write_kg):
     write_kg(train="a r b, b r c, c s d, d s a", valid="a r c, b s d", test="a r d, c s b")
+
+
+def test_a_missing_extra_is_named(tmp_path):
+    code = """
+        import sys
+        from gnnlayers.__main__ import main
+
+        sys.modules["lightning"], sys.argv = None, ["gnnlayers", "fit"]
+        try:
+            main()
+        except SystemExit as stop:
+            print(stop)
+    """
+    assert run_python(code, tmp_path).startswith("error: training needs lightning: install the")
+
+
+@pytest.mark.usefixtures("tiny_aifb")
+def test_a_data_sets_missing_reader_is_named(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rdflib", None)
+    assert "needs rdflib: install the train extra" in error_of(["fit", "-c", "rgcn_aifb"], capsys)
 
 
 def logged(folder, metric):
@@ -67,7 +90,6 @@ def test_fit_tests_the_best_checkpoint_rather_than_the_last(capsys):
 
 
 @pytest.mark.usefixtures("_tiny")
-@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_fit_resumes():
     main(["fit", *TINY, "--trainer.max_epochs=2"])
     main(["fit", *TINY, "--trainer.max_epochs=5", f"--ckpt_path={UMLS_RUN}/checkpoints/last.ckpt"])
@@ -94,7 +116,7 @@ def test_the_mutag_config_trains():
 
 
 @pytest.mark.usefixtures("tiny_cora")
-@pytest.mark.parametrize("name", ["gcn_cora", "gat_cora", "gat_citeseer"])
+@pytest.mark.parametrize("name", ["gcn_cora", "gat_cora", "gat_citeseer", "sage_cora_sampled"])
 def test_the_citation_configs_learn(device, name):
     options = [f"--trainer.accelerator={device}", "--trainer.max_epochs=30"]
     assert run(["fit", "-c", name, "--data.dataset.name=Cora", *options])["test_accuracy"] == 1
@@ -114,11 +136,18 @@ def test_the_hgt_configs_learn(device, name):
         (["fit", "--config", "nope"], "rgcn_aifb, rgcn_mutag, rgcn_umls"),
         (["fit", "-c", "rgcn_umls", "--data.name=nope"], "error: name 'nope' is neither"),
         (["fit", "-c", "rgcn_umls", "--model.network.num_layers=0"], "error: num_layers must"),
+        (["fit", "-c", "rgcn_umls", "--trainer.epochs=1"], "trainer.epochs"),
+        (["fit", "-c", "rgcn_umls", "--model.network.chanels=1"], "chanels"),
+        (["fit", "-c", "sage_edge_list"], "name"),
+        (["fit", "-c", "sage_edge_list", "--data.name=nope"], "'nope' is no folder"),
+        (["predict", "--ckpt_path", __file__], "is damaged or no checkpoint"),
         (["validate", "-c", "rgcn_umls"], "run `gnnlayers fit`"),
         (["test", "-c", "rgcn_umls"], "--ckpt_path"),
         (["test", "-c", "rgcn_umls", "--ckpt_path=nope"], "'nope' is not a file"),
     ],
 )
 def test_errors(args, message, capsys):
-    assert message in error_of(args, capsys)
+    printed = error_of(args, capsys)
+    assert message in printed
+    assert len(printed.splitlines()) <= 3
     assert not Path("runs").exists()

@@ -126,3 +126,30 @@ def test_bad_input(write_kg):
         KnowledgeGraphData("other")
     with pytest.raises(ValueError, match="batch_size"):
         KnowledgeGraphData("UMLS", batch_size=0)
+
+
+@pytest.mark.parametrize("name", ["mine", "data/mine", "mine/My Graph.CSV"])
+def test_a_lone_table_gets_a_seeded_split_whatever_its_order(name):
+    def splits(lines, seed=0):
+        Path("data/mine/My Graph.CSV").write_text("\n".join(lines))
+        return KnowledgeGraphData(name, split_seed=seed)._own.triples
+
+    Path("data/mine").mkdir(parents=True)
+    Path("data/mine/README.txt").write_text("my triples")
+    lines = [f"e{i},r,e{i + 1}" for i in range(50)]
+    first = splits(lines + lines[:9])
+    assert [len(triples) for triples in first.values()] == [40, 5, 5]
+    assert len(torch.cat([*first.values()]).unique(dim=0)) == 50
+    torch.testing.assert_close(splits(lines[::-1]), first)
+    assert not torch.equal(splits(lines, seed=1)["test"], first["test"])
+    with pytest.raises(ValueError, match="2 triples, and a split needs at least 3"):
+        splits(lines[:2])
+
+
+def test_the_tables_of_a_folder_must_be_clear(write_kg):
+    write_kg(train="a r b", dev="b r a")
+    with pytest.raises(FileNotFoundError, match=r"test\.txt is missing"):
+        KnowledgeGraphData("tiny")
+    Path("data/tiny/Train.csv").touch()
+    with pytest.raises(ValueError, match=r"could be meant: Train\.csv, train\.txt"):
+        KnowledgeGraphData("tiny")

@@ -41,11 +41,10 @@ def test_link_metrics_weigh_every_query_alike(write_kg, device, batch_size):
     )
 
 
-def test_link_loss_sets_an_answer_against_wrong_entities_only(write_kg, monkeypatch):
+def test_link_loss_sets_an_answer_against_wrong_entities_only(write_kg):
     write_kg(train="a r b, a r c", test="a r d")
     (batch,) = KnowledgeGraphData("tiny").train_dataloader()
     task = LinkPrediction(PreferLowIds())
-    monkeypatch.setattr(task, "log", lambda *args, **kwargs: None)
 
     def loss(answer, rivals):
         return answer + math.log(sum(math.exp(-entity) for entity in (answer, *rivals)))
@@ -55,11 +54,10 @@ def test_link_loss_sets_an_answer_against_wrong_entities_only(write_kg, monkeypa
 
 
 @pytest.mark.parametrize("temperature", [None, 0.5])
-def test_sampled_loss_weighs_the_answer_like_all_its_rivals(write_kg, monkeypatch, temperature):
+def test_sampled_loss_weighs_the_answer_like_all_its_rivals(write_kg, temperature):
     write_kg(train="a r b, a r c, d s a, d s b, d s c, d s d", test="a r d")
     (batch,) = KnowledgeGraphData("tiny").train_dataloader()
     task = LinkPrediction(PreferLowIds(), num_negatives=5, adversarial_temperature=temperature)
-    monkeypatch.setattr(task, "log", lambda *args, **kwargs: None)
     loss, expected = task.training_step(batch), 0
 
     for (answer, *rivals), known in zip(task.network.asked.tolist(), batch.known, strict=True):
