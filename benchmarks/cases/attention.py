@@ -15,7 +15,7 @@ from gnnlayers import Graph, ops
 
 _HEADS, _WIDTH = 4, 32
 # Of a layer with a leaky ReLU: rounding puts a few of its inputs on the other side of the kink.
-_KINKED = 1e-3
+_KINKED = 1e-2
 
 
 def _weighted(edge_index: Tensor, scores: Tensor, value: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from gnnlayers.ops._message import EDGE
 
 # Of the kernel. Wider heads take the reference's way, which runs on other kernels.
 _WIDEST_HEAD, _WIDEST_LEAN_HEAD = 256, 128
+_FEW_VALUES = 1 << 20  # below this, a temporary costs less than the host time of our own kernel
 
 
 class _Options(NamedTuple):
@@ -30,6 +31,17 @@ class _Options(NamedTuple):
 
 def _projects(values: Tensors, options: _Options) -> bool:
     return options.score == "additive" and values[4] is not None
+
+
+def _project(value: Tensor, att: Tensor, out: Tensor) -> tuple[Tensor, ...]:
+    """Both ends' scalars, which are the values' dot products with `att`."""
+    if value.numel() < _FEW_VALUES:
+        return torch.sum(value * att.unsqueeze(1), 3, out=out).unbind()
+    factors = cast(att, value.dtype).expand(value.shape[0], -1, -1, -1).unbind(1)
+    for scalars, factor in zip(ends := out.unbind(), factors, strict=True):
+        reads: list[Any] = [(value, None), None, None, (factor, None)]
+        kernels.map_edges((reads, "copy", "", None, value.shape[1:]), value.dtype, scalars, True)
+    return ends
 
 
 def _run(step: str, values: list[Any], indices: Tensors, options: _Options, outs: Any) -> None:
@@ -50,18 +62,13 @@ class _Attend(FusedOp[_Options]):
         outs = [kernels.empty(value, targets, heads, width)]
         outs.append(kernels.empty(value, targets, heads, 2, dtype=wide))
         if _projects(values, options):
-            outs += [kernels.empty(value, targets, heads, dtype=wide) for _ in range(2)]
+            outs.append(kernels.empty(value, 2, targets, heads, dtype=wide))
         return outs
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         outs, (value, source, target, edge, att) = self.allocate(values, indices, options), values
         if _projects(values, options):
-            source, target = outs[2:]
-            factors = cast(att, value.dtype).expand(value.shape[0], -1, -1, -1).unbind(1)
-            for out, factor in zip(outs[2:], factors, strict=True):
-                reads: list[Any] = [(value, None), None, None, (factor, None)]
-                terms: kernels.Terms = reads, "copy", "", None, value.shape[1:]
-                kernels.map_edges(terms, value.dtype, out, summed=True)
+            source, target = _project(value, att, outs[2])
         given = [value, source, target, edge, None, att]
         _run("forward", given, indices, options, [outs[0], outs[1], *[None] * 6])
         return outs
@@ -82,7 +89,8 @@ class _Attend(FusedOp[_Options]):
         (value, source, target, edge, att, normalisers, *scalars), outs = values, list(outs)
         by_source = any(out is not None for out in (*outs[:2], *outs[3:]))
         if scalars:
-            (source, target), outs[2] = scalars, torch.empty_like(scalars[1])
+            source, target = scalars[0].unbind()
+            outs[2] = torch.empty_like(target)
         if outs[3] is not None:
             outs[3].zero_()  # for the edges that count for nothing
         if grad.stride(2) != 1:

@@ -198,6 +198,14 @@ def test_many_rows_go_through_the_typed_matmul(device, name):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_many_values_get_their_scores_from_the_map_kernel(device, dtype, monkeypatch):
+    monkeypatch.setattr("gnnlayers.ops._attend._FEW_VALUES", 0)
+    given = double(41, 8, device=device), awkward_graph(device, hub=30)[0]
+    assert_same(*(results(conv, *given) for conv in layers("GATConv", device)))
+    assert_near_float64(layers("GATConv", device, negative_slope=0.9)[0], dtype, *given)
+
+
 @each_layer
 def test_autocast_gives_pygs_types(device, name):
     edge_index, _ = awkward_graph(device, hub=30)
