@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
+from torch_geometric import EdgeIndex, __version__
 
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
@@ -20,6 +20,7 @@ from gnnlayers.ops._dropout import check_rate
 from gnnlayers.ops._neighbours import Neighbours
 
 _FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "min", "max": "max"}
+_FALSE_ASKS_TOO = __version__.startswith("2.7.")  # for the GATs' weights
 
 
 class AttentionConv(NeighbourConv):
@@ -93,6 +94,10 @@ class LoopedAttentionConv(AttentionConv):
     fill_value: Any
     res: Any
     bias: Any
+
+    @staticmethod
+    def _wants_weights(flag: bool | None) -> bool:
+        return bool(flag) or (_FALSE_ASKS_TOO and flag is False)
 
     def _looped(
         self, neighbours: Neighbours, edge_attr: Tensor | None

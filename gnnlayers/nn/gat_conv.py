@@ -81,7 +81,7 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
             scores = [by_edge_or_node(self._dots(rows, att)) for rows, att in ends]
             operands = Operands(value, scores[0], None if target is None else scores[1], edge)
 
-        wanted = bool(return_attention_weights)
+        wanted = self._wants_weights(return_attention_weights)
         attended = self._attend(neighbours, "additive", operands, self.negative_slope, wanted)
         return self._result(attended, pair, edge_index, neighbours, atts[0].dtype, wanted)
 
