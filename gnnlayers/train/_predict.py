@@ -147,6 +147,10 @@ def predict(arguments: list[str]) -> None:
     args = _parser().parse_args(arguments)
     if args.top_k < 1:
         raise ValueError(f"--top_k must be at least 1, got {args.top_k}")
+    try:
+        torch.empty(0, device=args.device)
+    except (RuntimeError, AssertionError):  # the latter from a torch without CUDA
+        raise ValueError(f"--device {args.device!r} is not a device of this machine") from None
     for source in filter(None, (args.ckpt_path, args.queries)):
         if args.output and args.output.resolve() == Path(source).resolve():
             raise ValueError(f"--output would overwrite the input {source}")

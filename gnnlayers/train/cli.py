@@ -2,15 +2,11 @@
 
 import inspect
 import json
-import logging
 import os
-import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -20,7 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from gnnlayers.train._base import GraphData, Task
 from gnnlayers.train._checkpoints import KEY, LAST, AtomicCheckpointIO, SaveLast, read_checkpoint
 from gnnlayers.train._configs import config_names, resolve_configs
-from gnnlayers.train._extra import CURE
+from gnnlayers.train._messages import TerseParser, as_short_errors, fail, quiet_lightning
 from gnnlayers.train._predict import predict
 
 __all__ = ["main", "run"]
@@ -35,20 +31,6 @@ _SIZES = {
     "target_type": "target_type",
 }
 
-# The lines that jsonargparse puts around a cause.
-_WRAPPING = re.compile(
-    r"[ -]*(Does not validate|Problem with given class|Subtypes:|Errors:|Given value|.*NoneType)"
-)
-
-_NOISE = (
-    r"LightningCLI's args parameter",  # We pass the command line on, with names resolved.
-    r".* does not have many workers",  # Batches are made on the device, where workers cannot help.
-    r"Checkpoint directory .* exists and is not empty",  # A resumed run carries on in it.
-    r"Total length of `list` across ranks is zero",  # No validation split.
-    r"(?s).*(JsonargparseDeprecationWarning|deprecated in v4|From v5\.0\.0)",  # Lightning's calls.
-    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Between Lightning and torch.
-)
-
 
 def main(args: list[str]) -> None:
     """Runs the command line `args`, given without the program's name."""
@@ -57,7 +39,7 @@ def main(args: list[str]) -> None:
 
 def run(args: list[str]) -> dict[str, float]:
     """Runs the command line `args` and returns the metrics that it ends by printing."""
-    with _as_short_errors():
+    with as_short_errors():
         if args[:1] == ["predict"]:
             predict(args[1:])
             return {}
@@ -69,7 +51,7 @@ def run(args: list[str]) -> dict[str, float]:
         "class_path": "lightning.pytorch.loggers.CSVLogger",
         "init_args": {"save_dir": "runs", "name": files[0].stem if files else "unnamed"},
     }
-    with _quiet_lightning():
+    with quiet_lightning():
         cli = _CommandLine(
             Task,
             GraphData,
@@ -95,26 +77,6 @@ def run(args: list[str]) -> dict[str, float]:
     return cli.metrics
 
 
-def _fail(message: object) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    raise SystemExit(2)
-
-
-@contextmanager
-def _as_short_errors() -> Iterator[None]:
-    """For the steps before training, whose errors are about what the user gave."""
-    try:
-        yield
-    except (ValueError, OSError, ModuleNotFoundError) as error:
-        # The parser buries a constructor's complaint in a dump of the whole config.
-        cause: BaseException = error
-        while _WRAPPING.match(str(cause)) and cause.__cause__:
-            cause = cause.__cause__
-        if isinstance(cause, ModuleNotFoundError) and cause.name in ("pandas", "rdflib", "scipy"):
-            _fail(f"this data set needs {cause.name}: {CURE}")
-        _fail(cause)
-
-
 def _given_checkpoint(args: list[str]) -> str | None:
     words = [
         word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])
@@ -122,21 +84,12 @@ def _given_checkpoint(args: list[str]) -> str | None:
     return words[words.index("--ckpt_path") + 1] if "--ckpt_path" in words[:-1] else None
 
 
-class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if not self.exit_on_error:
-            super().error(message, ex)
-        # Its usage would fill the screen above the one line that matters.
-        lines = [line.strip(" -") for line in message.splitlines() if not _WRAPPING.match(line)]
-        _fail(f"{' '.join(lines)}\n`gnnlayers fit --config NAME --print_config` shows every key")
-
-
 class _CommandLine(LightningCLI):
     metrics: dict[str, float]
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
         parser = super().init_parser(**kwargs)
-        parser.__class__ = _Parser
+        parser.__class__ = TerseParser
         return parser
 
     @staticmethod
@@ -155,11 +108,11 @@ class _CommandLine(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
         if config.ckpt_path is None and self.subcommand != "fit":
-            _fail(
+            fail(
                 f"{self.subcommand} needs trained weights: run `gnnlayers fit`, then pass the "
                 "checkpoint that it names as --ckpt_path"
             )
-        with _as_short_errors():
+        with as_short_errors():
             self._loaded = None if config.ckpt_path is None else read_checkpoint(config.ckpt_path)
         # A heterogeneous network's last layer has parameters that no loss reaches.
         trainer = config.trainer
@@ -168,7 +121,7 @@ class _CommandLine(LightningCLI):
             trainer.strategy = "ddp_find_unused_parameters_true"
 
     def instantiate_classes(self) -> None:
-        with _as_short_errors():
+        with as_short_errors():
             super().instantiate_classes()
 
     def after_instantiate_classes(self) -> None:
@@ -183,21 +136,20 @@ class _CommandLine(LightningCLI):
         self.trainer.callbacks.append(SaveLast())  # type: ignore[attr-defined]
         self.model._recipe = self._recipe()
         if self._loaded is not None:
-            with _as_short_errors():
+            with as_short_errors():
                 self._check_fits(self._loaded)
 
     def _recipe(self) -> dict[str, Any]:
         """The config, and its network with the sizes that the data gave it."""
         text = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
-        config, network = (
-            yaml.safe_load(text),
-            yaml.safe_load(text)["model"]["init_args"]["network"],
-        )
+        config = yaml.safe_load(text)
         config.pop("ckpt_path", None)
-        accepted = inspect.signature(type(self.model.network)).parameters
-        sizes = {key: getattr(self.datamodule, _SIZES[key]) for key in _SIZES if key in accepted}
-        network["init_args"] = network.get("init_args", {}) | sizes
-        return {"config": config, "network": network}
+        network = config["model"]["init_args"]["network"]
+        arguments = dict(network.get("init_args", {}))
+        for key in inspect.signature(type(self.model.network)).parameters.keys() & _SIZES.keys():
+            if hasattr(self.datamodule, _SIZES[key]):
+                arguments[key] = getattr(self.datamodule, _SIZES[key])
+        return {"config": config, "network": network | {"init_args": arguments}}
 
     def _check_fits(self, loaded: dict[str, Any]) -> None:
         self.datamodule._check_names(loaded[KEY])
@@ -234,7 +186,7 @@ class _CommandLine(LightningCLI):
 
     def validate(self, **kwargs: Any) -> None:
         if not self.datamodule.has_validation:
-            _fail("this data set has no validation split: use `gnnlayers test`")
+            fail("this data set has no validation split: use `gnnlayers test`")
         self._evaluate(self.trainer.validate, **kwargs)
 
     def test(self, **kwargs: Any) -> None:
@@ -245,21 +197,3 @@ class _CommandLine(LightningCLI):
             # Scoring saves no checkpoints, so it needs none of the saving callback's state.
             warnings.filterwarnings("ignore", "The dirpath has changed|Be aware that when using")
             (self.metrics,) = loop(weights_only=True, **kwargs)
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hides Lightning's tips, and the warnings that a user can do nothing about."""
-
-    def is_no_tip(record: logging.LogRecord) -> bool:
-        return "Tip:" not in record.getMessage()
-
-    log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    log.addFilter(is_no_tip)
-    try:
-        with warnings.catch_warnings():
-            for message in _NOISE:
-                warnings.filterwarnings("ignore", message)
-            yield
-    finally:
-        log.removeFilter(is_no_tip)

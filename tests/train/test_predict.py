@@ -73,6 +73,7 @@ def test_errors(capsys):
         (["--head=007"], "either --queries FILE, or --head and --relation"),
         (["--queries=none.txt"], "none.txt"),
         (["--queries=q.txt", "--output=q.txt"], "would overwrite"),
+        (["--device=gpu"], "--device 'gpu' is not"),
         (["--top_k=0"], "--top_k must be"),
     ]:
         with pytest.raises(SystemExit):
