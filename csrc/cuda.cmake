@@ -1,5 +1,19 @@
 # gnnlayers._backend._cuda
 
+find_program(nvcc_on_path nvcc PATHS ENV PATH NO_DEFAULT_PATH NO_CACHE)
+if(NOT nvcc_on_path AND NOT DEFINED ENV{CUDACXX})
+  # NVIDIA's packages from PyPI, which build_support/backend.py asks for.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.metadata as m; print(m.distribution('nvidia-cuda-nvcc').locate_file('nvidia/cu13'))"
+    OUTPUT_VARIABLE toolkit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(toolkit)
+    set(CMAKE_CUDA_COMPILER ${toolkit}/bin/nvcc)
+    # This nvcc looks for its libraries in lib64.
+    set(CMAKE_CUDA_FLAGS_INIT -L${toolkit}/lib)
+    link_directories(${toolkit}/lib)
+  endif()
+endif()
 include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
@@ -26,10 +40,11 @@ string(REGEX MATCHALL "[0-9]+[af]?" archs "${archs}")
 list(REMOVE_DUPLICATES archs)
 list(SORT archs COMPARE NATURAL)
 list(JOIN archs " sm_" arch_names)
-# The newest also goes in as PTX, which later GPUs compile for themselves.
-list(POP_BACK archs newest)
+# The newest also goes in as PTX, which later GPUs compile for themselves unless it has a suffix.
+list(GET archs -1 newest)
+string(REGEX MATCH "[0-9]+" newest ${newest})
 list(TRANSFORM archs APPEND -real)
-set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest})
+set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest}-virtual)
 
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

@@ -1,0 +1,29 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("scikit_build_core")
+
+
+@pytest.mark.parametrize(
+    ("setting", "driver", "toolkit", "asks"),
+    [
+        ("AUTO", (13, 2), False, True),
+        ("AUTO", (13, 0), True, False),
+        ("AUTO", (12, 8), False, False),
+        ("AUTO", None, False, False),
+        ("ON", None, False, True),
+        ("OFF", (13, 0), False, False),
+    ],
+)
+def test_nvcc_comes_from_pypi_only_where_it_is_missing_and_would_run(
+    setting, driver, toolkit, asks, monkeypatch, capsys
+):
+    path = Path(__file__).parents[1] / "build_support/backend.py"
+    spec = importlib.util.spec_from_file_location("backend", path)
+    spec.loader.exec_module(backend := importlib.util.module_from_spec(spec))
+    monkeypatch.setenv("GNNLAYERS_CUDA", setting)
+    backend._driver_version, backend._has_toolkit = lambda: driver, lambda: toolkit
+    assert ("nvidia-cuda-nvcc==13.0.*" in backend.compiler_requirements()) == asks
+    assert ("update the driver" in capsys.readouterr().err) == (driver == (12, 8))
