@@ -13,20 +13,38 @@ namespace {
 
 constexpr int kEdgesInBlock = 16;
 
-// A task's accumulators: three for each edge of a block and head, four for each head, and three
-// rows, of which the first two are its part of the gradient of `att`.
+// Scalars are worked on a word of heads at a time, and the last word is filled up with zeros.
+template <class A>
+using HeadLane = Lane<A, 16>;
+
+template <class A>
+int padded_heads(const AttendArgs& args) {
+  return divide_up(args.heads, HeadLane<A>::kColumns) * HeadLane<A>::kColumns;
+}
+
+// A task's accumulators: three rows, of which the first two are its part of the gradient of `att`;
+// three for each head; and six for each edge of a block and head.
+template <class A>
 int64_t scratch_size(const AttendArgs& args) {
-  return divide_up(int64_t{args.heads} * (3 * kEdgesInBlock + 4 + 3 * args.width), 16) * 16 + 16;
+  const int64_t rows = int64_t{3} * args.heads * args.width;
+  return divide_up(rows + (3 + int64_t{6} * kEdgesInBlock) * padded_heads<A>(args), 16) * 16 + 16;
 }
 
 template <class Lane, class Score, AttendStep kStep>
 class Attender {
   using A = typename Lane::Scalar;
   using Word = typename Lane::Word;
+  using Heads = typename HeadLane<A>::Word;
+  static constexpr int kHeads = HeadLane<A>::kColumns;
+  static constexpr bool kForward = kStep == AttendStep::kForward;
   static constexpr bool kBySource = kStep == AttendStep::kSourceGradient;
+
+  // On the CPU a target's summaries are four rows of heads, in the order of `Summary`.
+  enum Field { kLargest, kShare, kMean, kOwnScore };
 
   struct Edge {
     int source, target, id;
+    const A *value, *upstream;
   };
 
   // One word of an edge's rows.
@@ -38,21 +56,25 @@ class Attender {
   Attender(const AttendArgs& args, A* scratch)
       : args_(args),
         heads_(args.heads),
+        padded_(padded_heads<A>(args)),
         columns_(args.heads * args.width),
         factor_(args.factor),
         att_sums_(scratch),
         row_(att_sums_ + 2 * columns_),
         of_heads_(row_ + columns_),
-        weights_(of_heads_ + 4 * heads_),
-        slopes_(weights_ + kEdgesInBlock * heads_),
-        grads_(slopes_ + kEdgesInBlock * heads_) {
+        weights_(of_heads_ + 3 * padded_),
+        slopes_(weights_ + kEdgesInBlock * padded_),
+        grads_(slopes_ + kEdgesInBlock * padded_),
+        largest_(grads_ + kEdgesInBlock * padded_),
+        shares_(largest_ + kEdgesInBlock * padded_),
+        means_(shares_ + kEdgesInBlock * padded_) {
     if (args.seed) dropout_ = args.dropout_of(*args.seed);
-    fill(att_sums_, 2 * columns_, A(0));
+    fill(scratch, scratch_size<A>(args), A(0));
   }
 
   void run(int group) {
     position_ = args_.grouping.offsets[group], end_ = args_.grouping.offsets[group + 1];
-    if constexpr (kStep == AttendStep::kForward) forward(group);
+    if constexpr (kForward) forward(group);
     if constexpr (kStep == AttendStep::kTargetGradient) target_gradient(group);
     if constexpr (kBySource) source_gradient(group);
   }
@@ -61,8 +83,24 @@ class Attender {
   static Word load(const A* from) { return Lane::read(from).at[0]; }
   static void add_to(A* to, Word word) { word += load(to), Lane::write(to, &word); }
 
-  static A scalar(const Operand& operand, int row, int head) {
-    return operand.data ? *operand.at<A>(row, head, 0) : 0;
+  static Heads get(const A* from) { return HeadLane<A>::read(from).at[0]; }
+  static void put(A* to, Heads word) { HeadLane<A>::write(to, &word); }
+
+  // A word of a row of scalars that is not padded.
+  Heads scalars(const A* row, int64_t stride, int head) const {
+    if (stride == 1 && head + kHeads <= heads_) return get(row + head);
+    Heads word;
+    GNN_UNROLL
+    for (int i = 0; i < kHeads; ++i) word[i] = head + i < heads_ ? row[(head + i) * stride] : 0;
+    return word;
+  }
+
+  Heads scalars(const Operand& operand, int row, int head) const {
+    return operand.data ? scalars(operand.at<A>(row, 0, 0), operand.outer_stride, head) : Heads{};
+  }
+
+  A* summary(int target, Field field) const {
+    return static_cast<A*>(args_.summaries) + (int64_t{target} * 4 + field) * heads_;
   }
 
   static A* zeroed(void* out, int row, int width) {
@@ -82,13 +120,32 @@ class Attender {
     }
   }
 
+  // Calls body(edge, the first head of a word, their place in the block's arrays).
+  template <class Body>
+  void each_heads(Body body) const {
+    for (int e = 0; e < count_; ++e) {
+      for (int head = 0; head < padded_; head += kHeads) body(edges_[e], head, e * padded_ + head);
+    }
+  }
+
+  // Calls body(place) for the block's arrays, and on to the end of a whole vector.
+  template <class Body>
+  void each_place(Body body) const {
+    for (int first = 0, count = count_ * padded_; first < count; first += kEdgesInBlock) {
+#pragma omp simd
+      for (int i = 0; i < kEdgesInBlock; ++i) body(int64_t{first} + i);
+    }
+  }
+
   // What its user does not read is never loaded.
-  Words words(Edge edge, int head, int column) const {
+  Words words(const Edge& edge, int head, int column) const {
     const auto of = [&](const Operand& rows, int row) {
       return load(rows.at<A>(row, head, 0) + column);
     };
-    Words words{of(args_.value, edge.source)};
-    if constexpr (kStep != AttendStep::kForward) words.upstream = of(args_.upstream, edge.target);
+    Words words{load(edge.value + head * args_.value.outer_stride + column)};
+    if constexpr (!kForward) {
+      words.upstream = load(edge.upstream + head * args_.upstream.outer_stride + column);
+    }
     if constexpr (Score::kRows) {
       words.source = Score::kKeys ? of(args_.source, edge.source) : words.value;
       words.target = of(args_.target, edge.target);
@@ -101,18 +158,13 @@ class Attender {
   }
 
   void look_ahead(int position) const {
-    const int row =
-        args_.neighbour[lesser(position + kEdgesInBlock / 2, args_.grouping.positions - 1)];
+    const int row = args_.neighbour[lesser(position + kEdgesInBlock, args_.grouping.positions - 1)];
     prefetch((kBySource ? args_.upstream : args_.value).template at<A>(row, 0, 0), columns_);
-    if (kBySource) prefetch(summary(row), heads_);
+    if (kBySource) prefetch(summary(row, kLargest), 4 * heads_);
     if (kBySource ? Score::kRows : Score::kKeys || !Score::kRows) {
       const Operand& other = kBySource ? args_.target : args_.source;
       prefetch(other.at<A>(row, 0, 0), Score::kRows ? columns_ : heads_);
     }
-  }
-
-  Summary<A>* summary(int target) const {
-    return static_cast<Summary<A>*>(args_.summaries) + int64_t{target} * heads_;
   }
 
   // Takes the group's next edges. Leaves their scores in `weights_`, and for a gradient the scores'
@@ -123,81 +175,116 @@ class Attender {
       const int other = guarded_row(args_.neighbour, position_, args_.neighbours());
       const int id = args_.order ? args_.order[position_] : position_;
       if (other < 0 || (args_.mask && !args_.mask[id])) continue;
-      const Edge edge = edges_[count_] =
-          kBySource ? Edge{group, other, id} : Edge{other, group, id};
-      for (int head = 0, at = count_++ * heads_; head < heads_; ++head, ++at) {
-        Word terms{}, products{};
-        for (int column = 0; column < args_.width; column += Lane::kColumns) {
-          const Words w = words(edge, head, column);
-          if constexpr (Score::kRows) terms += Score::term(w.source, w.target, w.att, factor_);
-          if constexpr (kStep != AttendStep::kForward) products += w.value * w.upstream;
-        }
-        const A sum = Score::kRows ? Lane::sum(terms) : scalars(edge, head);
-        weights_[at] = Score::finish(sum, factor_);
-        if constexpr (kStep != AttendStep::kForward) {
-          slopes_[at] = Score::slope(sum, factor_), grads_[at] = Lane::sum(products);
-        }
-      }
+      const int source = kBySource ? group : other, target = kBySource ? other : group;
+      const A* upstream = kForward ? nullptr : args_.upstream.at<A>(target, 0, 0);
+      edges_[count_] = {source, target, id, args_.value.at<A>(source, 0, 0), upstream};
+      take_sums(edges_[count_], count_ * padded_);
+      ++count_;
     }
+    each_place([weights = weights_, slopes = slopes_, factor = factor_](int64_t at) {
+      if constexpr (!kForward) slopes[at] = Score::slope(weights[at], factor);
+      weights[at] = Score::finish(weights[at], factor);
+    });
     return count_ > 0;
   }
 
-  A scalars(Edge edge, int head) const {
-    const A own =
-        kBySource ? summary(edge.target)[head].score : scalar(args_.target, edge.target, head);
-    return scalar(args_.source, edge.source, head) + own + scalar(args_.edge, edge.id, head);
-  }
-
-  // Calls body(edge, head, their place in the block's arrays).
-  template <class Body>
-  void each_weight(Body body) const {
-    for (int e = 0; e < count_; ++e) {
-#pragma GCC ivdep
-      for (int head = 0; head < heads_; ++head) body(edges_[e], head, e * heads_ + head);
+  void take_sums(const Edge& edge, int at) {
+    for (int head = 0; head < padded_; head += kHeads) {
+      Heads sums{}, grads{};
+      if constexpr (Score::kRows || !kForward) {
+        Word terms[kHeads] = {}, products[kHeads] = {};
+        for (int column = 0; column < args_.width; column += Lane::kColumns) {
+          GNN_UNROLL
+          for (int i = 0; i < kHeads; ++i) {
+            if (head + i >= heads_) break;
+            const Words w = words(edge, head + i, column);
+            if constexpr (Score::kRows) terms[i] += Score::term(w.source, w.target, w.att, factor_);
+            if constexpr (!kForward) products[i] += w.value * w.upstream;
+          }
+        }
+        if constexpr (Score::kRows) sums = totals(terms);
+        if constexpr (!kForward) grads = totals(products);
+      }
+      if constexpr (!Score::kRows) {
+        const Heads own = kBySource ? scalars(summary(edge.target, kOwnScore), 1, head)
+                                    : scalars(args_.target, edge.target, head);
+        sums = scalars(args_.source, edge.source, head) + own + scalars(args_.edge, edge.id, head);
+      }
+      put(weights_ + at + head, sums);
+      if constexpr (!kForward) put(grads_ + at + head, grads);
     }
   }
 
-  static void exponentiate(A* values, int count) {
-#pragma omp simd
-    for (int i = 0; i < count; ++i) values[i] = decay(values[i]);
+  // The sum of each head's word.
+  static Heads totals(const Word* words) {
+    Heads a = Lane::folded(words[0]), b = Lane::folded(words[1]);
+    if constexpr (kHeads == 2) {
+      return Heads{a[0], b[0]} + Heads{a[1], b[1]};
+    } else {
+      const Heads c = Lane::folded(words[2]), d = Lane::folded(words[3]);
+      a = Heads{a[0], b[0], a[1], b[1]} + Heads{a[2], b[2], a[3], b[3]};
+      b = Heads{c[0], d[0], c[1], d[1]} + Heads{c[2], d[2], c[3], d[3]};
+      return Heads{a[0], a[1], b[0], b[1]} + Heads{a[2], a[3], b[2], b[3]};
+    }
   }
 
   void drop(A* values) const {
     if (!args_.seed) return;
     const A scale = args_.kept_scale;
-    each_weight([&](Edge edge, int head, int at) {
-      values[at] *= dropout_.keeps(edge.id, head) ? scale : 0;
+    each_heads([&](const Edge& edge, int head, int at) {
+      Heads kept;
+      GNN_UNROLL
+      for (int i = 0; i < kHeads; ++i) kept[i] = dropout_.keeps(edge.id, head + i);
+      put(values + at, get(values + at) * (kept * scale));
     });
   }
 
   // Turns the block's scores into its weights, and `grads_` into their gradients.
   void weigh_again() {
-    each_weight(
-        [&](Edge edge, int head, int at) { weights_[at] -= summary(edge.target)[head].largest; });
-    exponentiate(weights_, count_ * heads_);
-    each_weight(
-        [&](Edge edge, int head, int at) { weights_[at] *= summary(edge.target)[head].share; });
+    each_heads([&](const Edge& edge, int head, int at) {
+      put(largest_ + at, scalars(summary(edge.target, kLargest), 1, head));
+      put(shares_ + at, scalars(summary(edge.target, kShare), 1, head));
+      if (kBySource) put(means_ + at, scalars(summary(edge.target, kMean), 1, head));
+    });
+    each_place([weights = weights_, largest = largest_, shares = shares_](int64_t at) {
+      weights[at] = decay(weights[at] - largest[at]) * shares[at];
+    });
     drop(grads_);
   }
 
   void forward(int target) {
-    A *out = zeroed(args_.out, target, columns_), *largest = of_heads_, *total = largest + heads_;
-    A* shrink = total + heads_;
-    fill(largest, heads_, kNoScore<A>), fill(total, heads_, A(0));
-    while (next_block(target)) {
-      convert(largest, heads_, shrink);
-      each_weight(
-          [&](Edge, int head, int at) { largest[head] = greater(largest[head], weights_[at]); });
-      each_weight([&](Edge, int head, int at) { weights_[at] -= largest[head]; });
-      for (int head = 0; head < heads_; ++head) shrink[head] -= largest[head];
-      exponentiate(weights_, count_ * heads_), exponentiate(shrink, heads_);
-      for (int head = 0; head < heads_; ++head) total[head] *= shrink[head];
-      each_weight([&](Edge, int head, int at) { total[head] += weights_[at]; });
+    A *out = zeroed(args_.out, target, columns_), *largest = of_heads_, *total = largest + padded_;
+    A* shrink = total + padded_;
+    for (int head = 0; head < padded_; head += kHeads) {
+      put(largest + head, splat<Heads>(kNoScore<A>)), put(total + head, Heads{});
+    }
+    for (bool first = true; next_block(target); first = false) {
+      for (int head = 0; head < padded_; head += kHeads) {
+        const Heads before = get(largest + head);
+        Heads most = before;
+        for (int at = head; at < count_ * padded_; at += padded_) {
+          most = get(weights_ + at) > most ? get(weights_ + at) : most;
+        }
+        for (int at = head; at < count_ * padded_; at += padded_) {
+          put(weights_ + at, get(weights_ + at) - most);
+        }
+        put(largest + head, most), put(shrink + head, first ? Heads{} : before - most);
+      }
+      each_place([weights = weights_](int64_t at) { weights[at] = decay(weights[at]); });
+      if (!first) {
+#pragma omp simd
+        for (int head = 0; head < padded_; ++head) shrink[head] = decay(shrink[head]);
+      }
+      for (int head = 0; head < padded_; head += kHeads) {
+        Heads sum = get(total + head) * get(shrink + head);
+        for (int at = head; at < count_ * padded_; at += padded_) sum += get(weights_ + at);
+        put(total + head, sum);
+      }
       drop(weights_);
       each_word([&](int head, int column, int at) {
         Word sum = load(out + at) * shrink[head];
         for (int e = 0; e < count_; ++e)
-          sum += weights_[e * heads_ + head] * words(edges_[e], head, column).value;
+          sum += weights_[e * padded_ + head] * words(edges_[e], head, column).value;
         Lane::write(out + at, &sum);
       });
     }
@@ -214,71 +301,80 @@ class Attender {
   // With g a weight's gradient, it is the sum of weight * g * slope, less the mean of g times the
   // sum of weight * slope.
   void target_gradient(int target) {
-    const int width = Score::kRows ? columns_ : heads_;
-    A *out = zeroed(args_.target_gradient, target, width), *plain = zeroed(row_, 0, width);
+    A *mean = zeroed(of_heads_, 0, 3 * padded_), *weighed = mean + padded_;
+    A* plain = Score::kRows ? zeroed(row_, 0, columns_) : weighed + padded_;
+    A* out = zeroed(args_.target_gradient, target, Score::kRows ? columns_ : heads_);
     const auto* normalisers =
         static_cast<Normaliser<A>*>(args_.normalisers) + int64_t{target} * heads_;
-    Summary<A>* own = summary(target);
     for (int head = 0; head < heads_; ++head) {
-      own[head] = {normalisers[head].largest, normalisers[head].share, 0,
-                   Score::kRows ? 0 : scalar(args_.target, target, head)};
+      summary(target, kLargest)[head] = normalisers[head].largest;
+      summary(target, kShare)[head] = normalisers[head].share;
+      const bool scored = !Score::kRows && args_.target.data;
+      summary(target, kOwnScore)[head] = scored ? *args_.target.at<A>(target, head, 0) : 0;
     }
     while (next_block(target)) {
       weigh_again();
-      each_weight([&](Edge, int head, int at) {
-        own[head].mean += weights_[at] == 0 ? 0 : weights_[at] * grads_[at];
-      });
-      if (!out) continue;
+      for (int head = 0; head < padded_; head += kHeads) {
+        Heads means{}, rises{}, terms{};
+        for (int at = head; at < count_ * padded_; at += padded_) {
+          const Heads weight = get(weights_ + at), slope = get(slopes_ + at);
+          const Heads part = weight == 0 ? Heads{} : weight * get(grads_ + at);
+          means += part, rises += part * slope, terms += weight * slope;
+        }
+        put(mean + head, get(mean + head) + means);
+        if constexpr (!Score::kRows) {
+          put(weighed + head, get(weighed + head) + rises);
+          put(plain + head, get(plain + head) + terms);
+        }
+      }
       if constexpr (Score::kRows) {
-        each_word([&](int head, int column, int at) {
-          Word weighed{}, unweighed{};
-          for (int e = 0, i = head; e < count_; ++e, i += heads_) {
-            if (weights_[i] == 0) continue;
-            const Words w = words(edges_[e], head, column);
-            const Word term =
-                weights_[i] * slopes_[i] * Score::by_target(w.source, w.target, w.att, factor_);
-            weighed += grads_[i] * term, unweighed += term;
-          }
-          add_to(out + at, weighed), add_to(plain + at, unweighed);
-        });
-      } else {
-        each_weight([&](Edge, int head, int at) {
-          const A term = weights_[at] * slopes_[at];
-          out[head] += weights_[at] == 0 ? 0 : grads_[at] * term, plain[head] += term;
-        });
+        if (out) add_target_rows(out, plain);
       }
     }
+    convert(mean, heads_, summary(target, kMean));
     if (!out) return;
     if constexpr (Score::kRows) {
-      each_word(
-          [&](int head, int, int at) { add_to(out + at, -own[head].mean * load(plain + at)); });
+      each_word([&](int head, int, int at) { add_to(out + at, -mean[head] * load(plain + at)); });
     } else {
-      for (int head = 0; head < heads_; ++head) out[head] -= own[head].mean * plain[head];
+      for (int head = 0; head < heads_; ++head)
+        out[head] = weighed[head] - mean[head] * plain[head];
     }
+  }
+
+  void add_target_rows(A* out, A* plain) const {
+    each_word([&](int head, int column, int at) {
+      Word weighed{}, unweighed{};
+      for (int e = 0, i = head; e < count_; ++e, i += padded_) {
+        if (weights_[i] == 0) continue;
+        const Words w = words(edges_[e], head, column);
+        const Word term =
+            weights_[i] * slopes_[i] * Score::by_target(w.source, w.target, w.att, factor_);
+        weighed += grads_[i] * term, unweighed += term;
+      }
+      add_to(out + at, weighed), add_to(plain + at, unweighed);
+    });
   }
 
   void source_gradient(int source) {
     A* values = args_.value_gradient ? zeroed(args_.value_gradient, source, columns_)
                                      : zeroed(row_, 0, columns_);
     A* keys = Score::kKeys ? zeroed(args_.source_gradient, source, columns_) : values;
-    A *scores = zeroed(of_heads_, 0, heads_), *edges = static_cast<A*>(args_.edge_gradient);
+    A *scores = zeroed(of_heads_, 0, padded_), *edges = static_cast<A*>(args_.edge_gradient);
     while (next_block(source)) {
       weigh_again();
       // From here on, `grads_` are those of the scores' sums.
-      each_weight([&](Edge edge, int head, int at) {
-        const A rise = grads_[at] - summary(edge.target)[head].mean;
-        grads_[at] = weights_[at] == 0 ? 0 : weights_[at] * rise * slopes_[at];
-        scores[head] += grads_[at];
+      each_heads([&](const Edge&, int head, int at) {
+        const Heads weight = get(weights_ + at), rise = get(grads_ + at) - get(means_ + at);
+        const Heads grad = weight == 0 ? Heads{} : weight * rise * get(slopes_ + at);
+        put(grads_ + at, grad), put(scores + head, get(scores + head) + grad);
       });
-      if (!Score::kRows && edges) {
-        each_weight([&](Edge edge, int head, int at) {
-          edges[int64_t{edge.id} * heads_ + head] = grads_[at];
-        });
+      for (int e = 0; !Score::kRows && edges && e < count_; ++e) {
+        convert(grads_ + e * padded_, heads_, edges + int64_t{edges_[e].id} * heads_);
       }
       drop(weights_);
       each_word([&](int head, int column, int at) {
         Word value{}, key{}, att{};
-        for (int e = 0, i = head; e < count_; ++e, i += heads_) {
+        for (int e = 0, i = head; e < count_; ++e, i += padded_) {
           const Words w = words(edges_[e], head, column);
           const Word passed = weights_[i] * w.upstream;
           value += passed;
@@ -319,9 +415,10 @@ class Attender {
   }
 
   const AttendArgs args_;
-  const int heads_, columns_;
+  const int heads_, padded_, columns_;
   const A factor_;
   A *const att_sums_, *const row_, *const of_heads_, *const weights_, *const slopes_, *const grads_;
+  A *const largest_, *const shares_, *const means_;
   Dropout dropout_;
   Edge edges_[kEdgesInBlock];
   int position_, end_, count_;
@@ -341,7 +438,7 @@ void run(const AttendArgs& args, const Context& context) {
   const int columns = args.heads * args.width;
   const int tasks = task_count((int64_t{grouping.positions} + grouping.groups) * columns,
                                kElementsPerTask, 8 * context.threads);
-  const int64_t size = scratch_size(args);
+  const int64_t size = scratch_size<A>(args);
   A* scratch = context.workspace<A>(tasks * size);
   const auto step = args.step == AttendStep::kForward
                         ? run_groups<Lane, Score, AttendStep::kForward>

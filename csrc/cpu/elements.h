@@ -105,6 +105,7 @@ template <class T>
 GNN_INLINE void prefetch(const T* data, int count) {
   constexpr int kLine = 64 / sizeof(T);
   for (int i = 0; i < count; i += kLine) __builtin_prefetch(data + i);
+  asm volatile("");  // or GCC drops the calls of a function that does nothing else
 }
 
 }  // namespace gnnlayers::cpu::GNN_ISA

@@ -49,17 +49,25 @@ struct Lane {
     }
   }
 
-  GNN_INLINE static A sum(Word word) {
-    if constexpr (kPerWord == 1) {
+  // Adds a word's halves until 16 bytes are left.
+  GNN_INLINE static auto folded(Word word) {
+    if constexpr (kBytes == 16) {
       return word;
-    } else if constexpr (kBytes == 16) {
-      return kPerWord == 2 ? word[0] + word[1]
-                           : (word[0] + word[kPerWord - 2]) + (word[1] + word[kPerWord - 1]);
     } else {
       using Half = Lane<A, kBytes / 2>;
       typename Half::Word halves[2];
       std::memcpy(halves, &word, kBytes);
-      return Half::sum(halves[0] + halves[1]);
+      return Half::folded(halves[0] + halves[1]);
+    }
+  }
+
+  GNN_INLINE static A sum(Word word) {
+    if constexpr (kPerWord == 1) {
+      return word;
+    } else {
+      const auto few = folded(word);
+      if constexpr (sizeof(A) == 8) return few[0] + few[1];
+      if constexpr (sizeof(A) == 4) return (few[0] + few[2]) + (few[1] + few[3]);
     }
   }
 };
