@@ -7,7 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ Row = tuple[int, list[str]]  # a line's number, and its fields
 Columns = Mapping[str, Sequence[str]]  # a column's name, and its other names in a header
 
 _DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", " ": "spaces"}
+_INITIALS = "hrt", "spo"  # only whole: single letters are also the names in small examples
 _SUFFIXES = "", ".txt", ".tsv", ".csv"
 _SAMPLED_LINES, _TITLE_LINES = 1000, 20
 _UNREADABLE = re.compile("[\0\udc80-\udcff]")
@@ -123,36 +124,41 @@ class Table:
         return ", ".join(self._required[:-1]) + f" and {self._required[-1]}"
 
     def _named(self, fields: list[str]) -> list[str | None]:
-        return [self._known.get(_as_key(field)) for field in fields]
+        keys = [_as_key(field) for field in fields]
+        for initials in _INITIALS:
+            if sorted(keys) == sorted(initials):
+                keys = [("head", "relation", "tail")[initials.index(key)] for key in keys]
+        return [self._known.get(key) for key in keys]
 
     def _find_header(self, sample: list[tuple[int, str]]) -> bool:
-        for above, (number, line) in enumerate(sample):
-            for delimiter in _DELIMITERS:
-                fields = _tried(line.removeprefix("# "), delimiter)
-                named = self._named(fields)
-                # Between spaces, a title that mentions the columns would pass for a header.
-                in_prose = delimiter == " " and any(mark in line for mark in "\t,;")
-                if in_prose or not set(self._required) <= set(named):
-                    continue
-                self.header, self.delimiter, self._start = fields, delimiter, number
-                self.places = {name: i for i, name in enumerate(named) if name}
-                for name in self.places:
-                    if named.count(name) > 1:
-                        raise self.error(number, f"several columns could be the {name}")
-                self._check_title(sample[:above])
-                return True
+        # Spaces come last, since between them a title that names the columns would pass too.
+        for delimiter, (above, (number, line)) in product(_DELIMITERS, enumerate(sample)):
+            fields = _tried(line.removeprefix("# "), delimiter)
+            named = self._named(fields)
+            in_prose = delimiter == " " and any(mark in line for mark in "\t,;")
+            if in_prose or not set(self._required) <= set(named):
+                continue
+            self.header, self.delimiter, self._start = fields, delimiter, number
+            self.places = {name: i for i, name in enumerate(named) if name}
+            for name in self.places:
+                if named.count(name) > 1:
+                    raise self.error(number, f"several columns could be the {name}")
+            self._check_title(sample[:above])
+            return True
         return False
 
     def _check_title(self, lines: list[tuple[int, str]]) -> None:
         """Lines above the header are dropped, so they must not be rows."""
+        like_rows = []
         for number, line in lines:
             fields = _tried(line, self.delimiter)
-            if len(fields) != len(self.header) or not all(fields) or line.startswith("# "):
-                continue
-            set_apart = lines[-1][0] < self._start - 1
-            if not set_apart and (self.delimiter != " " or len(lines) > 2):
-                cause = f"this could be a row or a title, since line {self._start} is the header"
-                raise self.error(number, f"{cause}; move it below the header, or remove it")
+            if len(fields) == len(self.header) and all(fields) and not line.startswith("# "):
+                like_rows.append(number)
+        # One may be a title of so many words, or one that a blank line sets apart.
+        excused = bool(lines) and (self.delimiter == " " or lines[-1][0] < self._start - 1)
+        if len(like_rows) > excused:
+            cause = f"this could be a row or a title, since line {self._start} is the header"
+            raise self.error(like_rows[0], f"{cause}; move it below the header, or remove it")
 
     def _find_delimiter(self, sample: list[tuple[int, str]]) -> None:
         (number, first), width = sample[0], len(self._required)
@@ -162,7 +168,7 @@ class Table:
         self.delimiter = max(fits, key=fits.__getitem__)
         if self.delimiter == "," and fits[","] == fits[";"]:
             raise self.error(number, "both commas and semicolons fit; add a header, or use tabs")
-        named = self._named([field for field in _tried(first, self.delimiter) if len(field) > 2])
+        named = self._named(_tried(first, self.delimiter))
         if len(set(named) - {None}) > 1:
             cause = f"this could be a row or a header; a header must name {self._wanted()}"
             raise self.error(number, cause)

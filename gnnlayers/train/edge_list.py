@@ -18,8 +18,8 @@ from gnnlayers.train.triples import COLUMNS
 __all__ = ["EdgeListData"]
 
 _ENDS = {
-    "source": ("head", "node1", "u", *COLUMNS["head"]),
-    "target": ("tail", "node2", "v", *COLUMNS["tail"]),
+    "source": ("head", "node1", *COLUMNS["head"]),
+    "target": ("tail", "node2", *COLUMNS["tail"]),
 }
 _NODES = {"node": ("id", "name"), "label": ("class", "category", "y")}
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}

@@ -7,9 +7,9 @@ from gnnlayers.train._tables import Table
 __all__ = ["read_triples"]
 
 COLUMNS = {
-    "head": ("h", "s", "subject", "subj", "source", "src", "from", "entity1"),
-    "relation": ("r", "p", "rel", "predicate", "property", "relationship", "type", "edgetype"),
-    "tail": ("t", "o", "object", "obj", "target", "dst", "destination", "to", "entity2"),
+    "head": ("subject", "subj", "source", "src", "from", "entity1"),
+    "relation": ("rel", "predicate", "property", "relationship", "type", "edgetype"),
+    "tail": ("object", "obj", "target", "dst", "destination", "to", "entity2"),
 }
 
 

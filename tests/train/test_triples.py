@@ -33,6 +33,9 @@ LAYOUTS = {
     "no last newline": lambda d: text(TRIPLES, d).strip(),
     "comments": lambda d: "# my triples\n# of 2020\n" + text(TRIPLES, d),
     "title": lambda d: "My knowledge graph\n" + text([HEADER, *TRIPLES], d),
+    "initials": lambda d: (
+        "Triples as head relation tail\n" * (d != " ") + text(["SPO", *TRIPLES], d)
+    ),
     "titles": lambda d: "Export, by me, today\nv2\n\n" + text([HEADER, *TRIPLES], d),
     "columns in another order": lambda d: text(
         [("object", "Subject_ID", "predicate"), *[(t, h, r) for h, r, t in TRIPLES]], d
@@ -76,6 +79,7 @@ def test_any_names_that_a_csv_writer_has_written(tmp_path, triples, delimiter):
         ("Paris, Texas\tin\tTexas, USA", ("Paris, Texas", "in", "Texas, USA")),
         ('"Weird_Al"_Yankovic\tis\t5\'9"', None),
         ('"Weird_Al"_Yankovic\tis\ttall', ('"Weird_Al"_Yankovic', "is", "tall")),
+        ("s r t", ("s", "r", "t")),
         ("#1\tis\t5'9\"", ("#1", "is", "5'9\"")),
     ],
 )
@@ -99,6 +103,7 @@ def test_names_may_hold_other_delimiters(tmp_path, content, triple):
         ("My triples\na,r,b", "line 1: expected head"),
         ("subject,verb,object\na,r,b", "line 1: this could be a row or a header"),
         ("a,r,b\nhead,relation,tail\nc,r,d", "line 1: this could be a row or a title"),
+        ("a r b\nc r d\n\nhead relation tail", "line 1: this could be a row or a title"),
         ("head,source,relation,tail\na,a,r,b", "line 1: several columns could be the head"),
         ("h,r,t\na,r,b\nh,r,t\nc,r,d", "line 3: the header is repeated"),
         ("a,r,b\nZürich,r,b".encode("latin-1"), "line 2: this is not text in UTF-8"),
