@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from gnnlayers import Graph
-from gnnlayers.models._stack import layer_widths
+from gnnlayers.models._stack import check_features, layer_widths, run_stack
 from gnnlayers.nn import GATConv
 
 __all__ = ["GAT"]
@@ -44,10 +44,5 @@ class GAT(nn.Module):
 
     def forward(self, x: Tensor, graph: Graph) -> Tensor:
         """Maps features `[N, in_channels]` to `[N, out_channels]`."""
-        if x is None:
-            raise ValueError("x is missing: GAT needs a data set with node features")
-        first, *rest = self.convs
-        out = first(self.dropout(x), graph)
-        for conv in rest:
-            out = conv(self.dropout(nn.functional.elu(out)), graph)
-        return out
+        check_features("GAT", x)
+        return run_stack(self.convs, self.dropout(x), graph, nn.functional.elu, self.dropout)

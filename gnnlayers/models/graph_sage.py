@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from gnnlayers import Graph
-from gnnlayers.models._stack import layer_widths
+from gnnlayers.models._stack import check_features, layer_widths, run_stack
 from gnnlayers.nn import SAGEConv
 
 __all__ = ["GraphSAGE"]
@@ -35,10 +35,5 @@ class GraphSAGE(nn.Module):
 
     def forward(self, x: Tensor, graph: Graph) -> Tensor:
         """Maps features `[N, in_channels]` to `[N, out_channels]`."""
-        if x is None or not x.is_floating_point():
-            raise ValueError("x is missing: GraphSAGE needs a data set with node features")
-        first, *rest = self.convs
-        out = first(x, graph)
-        for conv in rest:
-            out = conv(self.dropout(out.relu()), graph)
-        return out
+        check_features("GraphSAGE", x)
+        return run_stack(self.convs, x, graph, nn.functional.relu, self.dropout)

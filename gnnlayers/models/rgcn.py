@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from gnnlayers import Graph
-from gnnlayers.models._stack import layer_widths
+from gnnlayers.models._stack import layer_widths, run_stack
 from gnnlayers.nn import RGCNConv
 
 __all__ = ["RGCN"]
@@ -42,8 +42,4 @@ class RGCN(nn.Module):
 
     def forward(self, x: Tensor | None, graph: Graph) -> Tensor:
         """Maps features `[N, in_channels]`, or `None` for one-hot ids, to `[N, out_channels]`."""
-        first, *rest = self.convs
-        out = first(x, graph)
-        for conv in rest:
-            out = conv(self.dropout(out.relu()), graph)
-        return out
+        return run_stack(self.convs, x, graph, nn.functional.relu, self.dropout)
