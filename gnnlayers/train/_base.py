@@ -169,12 +169,12 @@ class GraphData(LightningDataModule, ABC):
         return self._loader("test")
 
 
-def as_index(rows: list[int], device: torch.device) -> Tensor:
+def rows_on(rows: list[int], device: torch.device) -> Tensor:
     # A blocking copy would wait for the step before.
     return torch.tensor(rows).to(device, non_blocking=True)
 
 
-def plain_graph(graph: Graph) -> dict[str, Any]:
+def graph_arguments(graph: Graph) -> dict[str, Any]:
     """The arguments that make it again."""
     types = graph.edge_type
     return {

@@ -27,11 +27,14 @@ def find_config(file_or_name: str) -> Path:
 
 
 def resolve_configs(args: list[str]) -> tuple[list[str], list[Path]]:
-    """Returns `args` with every config given as a file, and those files."""
+    """Returns `args` with every config given as a file, and those files.
+
+    A config and `--ckpt_path` are parted from their flags.
+    """
     resolved: list[str] = []
     for arg in args:
         flag, equals, value = arg.partition("=")
-        resolved += [flag, value] if equals and flag in _FLAGS else [arg]
+        resolved += [flag, value] if equals and flag in (*_FLAGS, "--ckpt_path") else [arg]
     files = []
     for i in range(1, len(resolved)):
         if resolved[i - 1] in _FLAGS:

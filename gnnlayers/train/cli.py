@@ -44,7 +44,8 @@ def run(args: list[str]) -> dict[str, float]:
             predict(args[1:])
             return {}
         args, files = resolve_configs(args)
-        if not files and (path := _given_checkpoint(args)):
+        if not files and "--ckpt_path" in args[:-1]:
+            path = args[args.index("--ckpt_path") + 1]
             config = read_checkpoint(path)[KEY].get("config", {})
             args = [args[0], "--config", json.dumps(config), *args[1:]]
     logger = {
@@ -75,13 +76,6 @@ def run(args: list[str]) -> dict[str, float]:
             },
         )
     return cli.metrics
-
-
-def _given_checkpoint(args: list[str]) -> str | None:
-    words = [
-        word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])
-    ]
-    return words[words.index("--ckpt_path") + 1] if "--ckpt_path" in words[:-1] else None
 
 
 class _CommandLine(LightningCLI):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers import Graph
-from gnnlayers.train._base import Batches, GraphData, as_index, plain_graph
+from gnnlayers.train._base import Batches, GraphData, graph_arguments, rows_on
 from gnnlayers.train._downloads import find_folder
 from gnnlayers.train._splits import seeded_split
 from gnnlayers.train._tables import find_table
@@ -150,7 +150,7 @@ class KnowledgeGraphData(GraphData):
             folder.move(device)
 
     def _inputs(self) -> dict[str, Any]:
-        return {"graph": plain_graph(self.graph)}
+        return {"graph": graph_arguments(self.graph)}
 
     def _loader(self, split: str) -> Batches:
         folder = self._tested if split == "test" else self._own
@@ -172,7 +172,7 @@ class KnowledgeGraphData(GraphData):
 
     def _training_batch(self, known: TripleSet, hidden_with: Tensor, rows: list[int]) -> QueryBatch:
         folder, graph = self._own, self.graph
-        index = as_index(rows, graph.device)
+        index = rows_on(rows, graph.device)
         if self.hide_batch:
             keep = torch.ones_like(hidden_with, dtype=torch.bool)
             keep.index_fill_(0, hidden_with[index], False)
@@ -188,7 +188,7 @@ class KnowledgeGraphData(GraphData):
     def _scored_batch(
         self, folder: _Folder, split: str, known: TripleSet, rows: list[int]
     ) -> QueryBatch:
-        triples = folder.triples[split][as_index(rows, folder.graph.device)]
+        triples = folder.triples[split][rows_on(rows, folder.graph.device)]
         return self._queries(folder.graph, folder.with_inverses(triples), known)
 
     def _queries(self, graph: Graph, triples: Tensor, known: TripleSet) -> QueryBatch:

@@ -13,7 +13,7 @@ from torch_geometric.data import Data, Dataset, HeteroData
 
 from gnnlayers import Graph
 from gnnlayers.ops.sampling import check_fan_outs, sample_neighbors
-from gnnlayers.train._base import Batches, GraphData, as_index, plain_graph
+from gnnlayers.train._base import Batches, GraphData, graph_arguments, rows_on
 
 __all__ = ["NodeBatch", "NodeData"]
 
@@ -139,7 +139,7 @@ class NodeData(GraphData):
         if isinstance(self.graph, Graph):
             return {
                 "x": None if self._x is None else _compact(self._x),
-                "graph": plain_graph(self.graph),
+                "graph": graph_arguments(self.graph),
             }
         edges = {key: edge_index.int().cpu() for key, edge_index in self.graph.items()}
         return {"x": {key: _compact(x) for key, x in self._x.items()}, "edges": edges}
@@ -155,7 +155,7 @@ class NodeData(GraphData):
         return Batches(len(items), self.batch_size, make, split == "train", self._generator)
 
     def _sampled(self, items: Tensor, num_neighbors: list[int], rows: list[int]) -> NodeBatch:
-        own, weight = self._own_part(items[as_index(rows, items.device)])
+        own, weight = self._own_part(items[rows_on(rows, items.device)])
         graph, nodes, *_ = sample_neighbors(self.graph, own[:, 0], num_neighbors)
         x = nodes if self._x is None else self._x.index_select(0, nodes)
         return NodeBatch(x, graph, torch.arange(len(own), device=own.device), own[:, 1], weight)
