@@ -61,13 +61,22 @@ add_library(cuda_kernels OBJECT
   csrc/cuda/relate.cu csrc/cuda/attend.cu csrc/cuda/norm.cu csrc/cuda/device.cu
   csrc/cuda/matmul/dispatch.cu csrc/cuda/matmul/split_tf32.cu csrc/cuda/matmul/tf32.cu
   csrc/cuda/matmul/float16.cu csrc/cuda/matmul/bfloat16.cu csrc/cuda/matmul/float64.cu)
-target_include_directories(cuda_kernels SYSTEM PRIVATE ${cutlass}/source/include)
-target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+add_library(cuda_options INTERFACE)
+target_include_directories(cuda_options SYSTEM INTERFACE ${cutlass}/source/include)
+target_compile_options(cuda_options INTERFACE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+target_link_libraries(cuda_kernels PRIVATE cuda_options)
 set_source_files_properties(csrc/cuda/device.cu PROPERTIES COMPILE_DEFINITIONS
                             "GNN_CUDA_ARCHS=\"sm_${arch_names} and PTX\"")
 
 pybind11_add_module(_cuda csrc/binding/cuda.cpp)
 target_link_libraries(_cuda PRIVATE binding cuda_kernels)
+if(archs MATCHES "(^|;)90a?-")
+  add_library(hopper_kernels OBJECT csrc/cuda/matmul/hopper.cu)
+  set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(hopper_kernels PRIVATE cuda_options)
+  set_source_files_properties(csrc/cuda/matmul/dispatch.cu PROPERTIES COMPILE_DEFINITIONS GNN_HOPPER)
+  target_link_libraries(_cuda PRIVATE hopper_kernels)
+endif()
 # The static runtime's symbols stay private, so that they never meet those of torch's own.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _cuda DESTINATION gnnlayers/_backend)

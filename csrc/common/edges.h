@@ -15,6 +15,7 @@ struct Operand {
   int rows = INT32_MAX;            // so an absent operand drops no edge
   uint32_t row_bytes = 0;
   int64_t outer_stride = 0, inner_stride = 0;
+  bool streamed = false;  // CUDA only: whether its rows should leave L2 to those of the others
 
   GNN_INLINE int row(int position) const { return guarded_row(index, position, rows); }
 

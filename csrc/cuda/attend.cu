@@ -192,10 +192,9 @@ void launch_pass(const AttendArgs& args, const Context& context) {
   using A = typename Pass::A;
   const Grouping& grouping = args.grouping;
   const int line_bits = team_bits(args.width / Pass::kWidth), lanes = args.heads << line_bits;
-  Message gathered{};
-  gathered.lhs.index = args.neighbour, gathered.lhs.rows = args.neighbours();
   const int widest = team_bits(greater(lanes, kEdgesInFlight<Pass>));
-  const int cached = cached_team_bits(widest, gathered, grouping.positions, context.device);
+  const int cached =
+      cached_team_bits(widest, args.neighbours(), grouping.positions, context.device);
   // Every slab fetches the whole sector of an additive score's scalars, so those are fewer.
   const int bits = greater(greater(line_bits, cached), Pass::Score::kRows ? 0 : lesser(widest, 4));
 

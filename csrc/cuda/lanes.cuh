@@ -10,6 +10,16 @@ using WordOf = std::conditional_t<
     kBytes == 16, uint4,
     std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
 
+// A store that leaves L2 to the gathered rows.
+template <class E, int V>
+__device__ void stream(const Pack<E, V>& pack, Pack<E, V>* to) {
+  using Bits = WordOf<alignof(Pack<E, V>)>;
+#pragma unroll
+  for (int i = 0; i < sizeof pack / sizeof(Bits); ++i) {
+    __stcs(reinterpret_cast<Bits*>(to) + i, reinterpret_cast<const Bits*>(&pack)[i]);
+  }
+}
+
 template <class T, int V>
 struct Lane {
   using Element = T;
@@ -31,16 +41,12 @@ struct Lane {
     return reinterpret_cast<const Pack<E, V>&>(bits);
   }
 
-  // As a stream, which leaves L2 to the gathered rows.
   template <class E>
   __device__ static void write(E* to, const Word* words) {
     Pack<E, V> pack;
 #pragma unroll
     for (int v = 0; v < V; ++v) pack.at[v] = static_cast<E>(words[v]);
-#pragma unroll
-    for (int i = 0; i < kMoves<E>; ++i) {
-      __stcs(reinterpret_cast<Bits<E>*>(to) + i, reinterpret_cast<const Bits<E>*>(&pack)[i]);
-    }
+    stream(pack, reinterpret_cast<Pack<E, V>*>(to));
   }
 
   // Keeps the compiler from saving the registers by working a pointer out at each use.

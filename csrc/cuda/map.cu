@@ -1,5 +1,5 @@
-// The map kernel. A team owns as many edges as it has lanes, and one slab of their columns: a
-// stretch of the inner axis for each of a few outer indices.
+// The map kernel. In each round a team owns as many edges as it has lanes, and one slab of their
+// columns: a stretch of the inner axis for each of a few outer indices.
 #include "common/kernels.h"
 #include "cuda/messages.cuh"
 #include "cuda/slabs.cuh"
@@ -13,6 +13,7 @@ struct Lanes {
   int line_bits;   // of the lanes that share an outer index
   int stretches;   // slabs along the inner axis
   int begin, end;  // a sum has one stretch, which loops over this part of the axis
+  int rounds;      // of kThreads edges, for each block
 };
 
 // Adds up each of N sums over a line's lanes. Lane i of the line ends up with sum i % N.
@@ -34,24 +35,15 @@ __device__ A line_sums(A (&sums)[N], int line_bits) {
   return sums[0];
 }
 
+// The edges that a team's lanes have found, one each.
 template <class Reader, bool kSummed, bool kFactor>
-__global__ void __launch_bounds__(kThreads, resident_blocks_for<Reader>(16 + kFactor * 20 *
-                                                                                 Reader::kInFlight))
-    map_edges(const __grid_constant__ MapArgs args, Lanes lanes, int first_slab) {
+__device__ void map_round(const MapArgs& args, Lanes lanes, int slab, int found,
+                          const typename Reader::Rows& rows, int factor_row) {
   using T = typename Reader::Element;
   using A = typename Reader::A;
   constexpr int V = Reader::kWidth, N = Reader::kInFlight;
   const EdgeTerms& terms = args.terms;
-  const int found = thread_index(), team = 1 << lanes.team_bits, base = found & -team;
-  typename Reader::Rows rows;
-  int factor_row = 0;
-  if (found < args.edges) {
-    rows.fetch(terms, found);
-    if constexpr (kFactor) factor_row = unchecked_row(args.factor, found);
-  }
-  rows.check(terms, !kFactor || has_row(args.factor, factor_row));
-
-  const int slab = first_slab + blockIdx.y, lane = found - base;
+  const int team = 1 << lanes.team_bits, base = found & -team, lane = found - base;
   const int in_line = lane & ((1 << lanes.line_bits) - 1), step = V << lanes.line_bits;
   const int lines = lanes.stretches == 1 ? slab : slab / lanes.stretches;
   const int outer = (lines << (lanes.team_bits - lanes.line_bits)) + (lane >> lanes.line_bits);
@@ -88,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks_for<Reader>(16 + kFa
         if (!kSummed && inside && first + e < edges) {
           const int64_t at = int64_t{base + first + e} * (terms.outer * terms.inner);
           T* to = static_cast<T*>(args.out) + (outer * terms.inner + inner) + at;
-          *reinterpret_cast<Pack<T, V>*>(to) = out;
+          stream(out, reinterpret_cast<Pack<T, V>*>(to));
         }
       }
       if constexpr (kSummed) {
@@ -102,6 +94,33 @@ __global__ void __launch_bounds__(kThreads, resident_blocks_for<Reader>(16 + kFa
     }
     start += step;
   } while (kSummed && start < lanes.end);
+}
+
+// A round waits for its rows, so the next one's indices are fetched meanwhile.
+template <class Reader, bool kSummed, bool kFactor>
+__global__ void __launch_bounds__(kThreads, resident_blocks_for<Reader>(32 + kFactor * 20 *
+                                                                                 Reader::kInFlight))
+    map_edges(const __grid_constant__ MapArgs args, Lanes lanes, int first_slab) {
+  typename Reader::Rows next;
+  int found = blockIdx.x * lanes.rounds * kThreads + threadIdx.x, next_factor = 0;
+  const auto fetch = [&](int edge) {
+    if (edge >= args.edges) return;
+    next.fetch(args.terms, edge);
+    if constexpr (kFactor) next_factor = unchecked_row(args.factor, edge);
+    using A = typename Reader::A;
+    if (kSummed && lanes.begin)
+      prefetch(static_cast<A*>(args.out) + int64_t{edge} * args.terms.outer);
+  };
+  fetch(found);
+#pragma unroll 1
+  for (int left = lanes.rounds; left > 0; --left, found += kThreads) {
+    typename Reader::Rows rows = next;
+    const int factor_row = next_factor;
+    rows.check(args.terms, found < args.edges && (!kFactor || has_row(args.factor, factor_row)));
+    if (left > 1) fetch(found + kThreads);
+    map_round<Reader, kSummed, kFactor>(args, lanes, first_slab + blockIdx.y, found, rows,
+                                        factor_row);
+  }
 }
 
 template <class Reader, bool kSummed, bool kFactor>
@@ -118,19 +137,22 @@ void launch_map(const MapArgs& args, const Context& context) {
   // The stretches of a sum meet in its output, so those that are to stay in L2 are launched in
   // turn.
   const int part = kSummed && bits < widest ? V << line_bits : terms.inner;
+  constexpr int kMostRounds = 8, kLeastThreads = 1 << 19;  // a few waves of blocks
+  const int rounds = clamped(args.edges / kLeastThreads, 1, kMostRounds);
   for (int begin = 0; begin < terms.inner; begin += part) {
-    const Lanes lanes{bits, line_bits, stretches, begin, lesser(begin + part, terms.inner)};
-    launch_slabs(map_edges<Reader, kSummed, kFactor>, threads_for(args.edges), slabs, context, args,
-                 lanes);
+    const Lanes lanes{bits, line_bits, stretches, begin, lesser(begin + part, terms.inner), rounds};
+    launch_slabs(map_edges<Reader, kSummed, kFactor>, threads_for(divide_up(args.edges, rounds)),
+                 slabs, context, args, lanes);
   }
 }
 
 }  // namespace
 }  // namespace cuda
 
-void map(const MapArgs& args, const Context& context) {
+void map(const MapArgs& given, const Context& context) {
   using namespace cuda;
   enter(context);
+  const MapArgs args = with_streams(given, given.edges);
   if (args.terms.inner == 0 && args.summed) {
     const size_t bytes = (args.terms.dtype == DType::kFloat64 ? 8 : 4) * size_t(args.terms.outer);
     return check(cudaMemsetAsync(args.out, 0, bytes * args.edges, stream_of(context)));
@@ -139,6 +161,12 @@ void map(const MapArgs& args, const Context& context) {
     using T = decltype(element);
     dispatch_reader<T, Gating::kPerEdge>(args.terms, args.factor, true, [&](auto tag) {
       using Reader = typename decltype(tag)::type;
+      if constexpr (Reader::kCopies && !Reader::kGated && Reader::kWidth > 1) {
+        if (args.summed && !args.terms.mask.data && !args.terms.message.weight.data) {
+          return launch_map<typename Reader::template With<Extras::kNone>, true, true>(args,
+                                                                                       context);
+        }
+      }
       if (args.summed) return launch_map<Reader, true, true>(args, context);
       if (!args.factor.data) return launch_map<Reader, false, false>(args, context);
       // Only the softmax has a factor but no sum.

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/edges.h"
-#include "cuda/runtime.cuh"
+#include "cuda/lanes.cuh"
 
 namespace gnnlayers::cuda {
 
@@ -35,13 +35,12 @@ class Cursor {
     asm("" : "+l"(start_));  // or the compiler saves the registers by working it out at each use
   }
 
+  template <bool kMayStream = false>
   __device__ Pack<T, V> load(const Operand& operand, int row) const {
-    constexpr int kBytes = sizeof(Pack<T, V>);
-    using Small = std::conditional_t<kBytes == 2, uint16_t, uint32_t>;
-    using Word =
-        std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, Small>>;
-    const char* from = start_ + uint64_t{static_cast<uint32_t>(row)} * operand.row_bytes;
-    const Word word = __ldg(reinterpret_cast<const Word*>(from));
+    using Word = WordOf<sizeof(Pack<T, V>)>;
+    const uint64_t offset = uint64_t{static_cast<uint32_t>(row)} * operand.row_bytes;
+    const Word* from = reinterpret_cast<const Word*>(start_ + offset);
+    const Word word = kMayStream && operand.streamed ? __ldcs(from) : __ldg(from);
     return reinterpret_cast<const Pack<T, V>&>(word);
   }
 
@@ -50,7 +49,7 @@ class Cursor {
 };
 
 __device__ inline int unchecked_row(const Operand& operand, int position) {
-  return operand.index ? __ldg(operand.index + position) : position;
+  return operand.index ? __ldcs(operand.index + position) : position;
 }
 
 __device__ inline bool has_row(const Operand& operand, int row) {
@@ -84,7 +83,10 @@ struct MessageReader {
       const bool found = has_row(message.lhs, lhs) & (!kBinary || has_row(message.rhs, rhs));
       if constexpr (kExtras == Extras::kNone) return found;
       const bool weighed = has_row(message.weight, weight);
-      if (weighed && message.weight.data) shared_weight = __ldg(message.weight.at<A>(weight, 0, 0));
+      if (weighed && message.weight.data) {
+        const A* from = message.weight.at<A>(weight, 0, 0);
+        shared_weight = message.weight.index ? __ldg(from) : __ldcs(from);
+      }
       return found & weighed;
     }
   };
@@ -118,7 +120,7 @@ struct MessageReader {
 
   __device__ void load(const Message& message, const Rows& rows, Finders finders, int e,
                        int lhs_row, bool counts, Values& values) const {
-    if (counts) values.lhs[e] = lhs.load(message.lhs, lhs_row);
+    if (counts) values.lhs[e] = lhs.template load < kBinary && (V > 1) > (message.lhs, lhs_row);
     if constexpr (kBinary) {
       const int row = finders.get(e, rows.rhs);
       if (counts && message.rhs.data) values.rhs[e] = rhs.load(message.rhs, row);

@@ -52,18 +52,14 @@ struct State {
     for (auto& column : stats) column = Reducer::template identity<A>();
   }
 
-  // Writes statistic k to `out` from element `at` on. A stream leaves L2 to the gathered rows.
+  // Writes statistic k to `out` from element `at` on.
   template <class Out, bool kStream = true>
   __device__ void store(int k, void* out, int64_t at) const {
     Pack<Out, V> pack;
 #pragma unroll
     for (int v = 0; v < V; ++v) pack.at[v] = static_cast<Out>(stats[v].at[k]);
     auto* to = reinterpret_cast<Pack<Out, V>*>(static_cast<Out*>(out) + at);
-    if constexpr (kStream && sizeof pack == 16) {
-      __stcs(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4&>(pack));
-    } else {
-      *to = pack;
-    }
+    kStream ? stream(pack, to) : void(*to = pack);
   }
 
   __device__ void finish(const ReduceArgs& args, int group, int column, int columns) {
@@ -231,9 +227,10 @@ void choose_reduce(const ReduceArgs& args, const Context& context) {
 }  // namespace
 }  // namespace cuda
 
-void reduce(const ReduceArgs& args, const Context& context) {
+void reduce(const ReduceArgs& given, const Context& context) {
   using namespace cuda;
   enter(context);
+  const ReduceArgs args = with_streams(given, given.grouping.positions);
   const EdgeTerms& terms = args.terms;
   const Message& rival = terms.gate.message;
   const bool own_rival = args.keys && rival.lhs.index == args.keys && !rival.weight.data &&

@@ -43,6 +43,10 @@ inline Grid threads_for(int64_t count) { return {divide_up(count, kThreads)}; }
 
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, const Context& context,
             const Arguments&... arguments) {

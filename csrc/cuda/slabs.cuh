@@ -14,21 +14,37 @@ inline int team_bits(int64_t packs) {
   return bits;
 }
 
-// Narrows a team of 2^bits lanes if that makes its slab of a much gathered `lhs` fit L2, down to a
-// cache line of 16-byte packs.
-inline int cached_team_bits(int bits, const Message& message, int positions, int device) {
+inline bool much_gathered(const Operand& operand, int positions) {
+  return operand.data && operand.index && positions / 4 >= operand.rows;
+}
+
+// Narrows a team of 2^bits lanes if that makes its slab of so many much gathered rows fit L2, down
+// to a cache line of 16-byte packs.
+inline int cached_team_bits(int bits, int rows, int positions, int device) {
   constexpr int kLineBits = 3;
-  const Operand& lhs = message.lhs;
-  // Every slab would fetch the whole sector of a head's weight.
-  const bool weighs_heads = message.weight.outer_stride != 0;
-  if (bits <= kLineBits || !lhs.index || positions / 4 < lhs.rows || weighs_heads) return bits;
+  if (bits <= kLineBits || positions / 4 < rows) return bits;
 
   int cache;
   check(cudaDeviceGetAttribute(&cache, cudaDevAttrL2CacheSize, device));
-  const int64_t lane_bytes = int64_t{16} * lhs.rows;
+  const int64_t lane_bytes = int64_t{16} * rows;
   if (lane_bytes << kLineBits > 2 * int64_t{cache}) return bits;
   while (bits > kLineBits && lane_bytes << bits > cache / 2) --bits;
   return bits;
+}
+
+inline int cached_team_bits(int bits, const Message& message, int positions, int device) {
+  const Operand& table = message.lhs.streamed ? message.rhs : message.lhs;
+  // Every slab would fetch the whole sector of a head's weight.
+  if (!table.index || message.weight.outer_stride != 0) return bits;
+  return cached_team_bits(bits, table.rows, positions, device);
+}
+
+// Marks a left operand that is read about once, beside a right one that is worth keeping in L2.
+template <class Args>
+Args with_streams(Args args, int positions) {
+  Message& message = args.terms.message;
+  message.lhs.streamed = much_gathered(message.rhs, positions) && message.lhs.rows >= positions;
+  return args;
 }
 
 // Launches kernel(arguments..., first slab) on `grid` for each slab.

@@ -42,7 +42,10 @@ def check_segments(sizes, k, n, device, dtype, ptr_device="cpu"):
 
 @pytest.mark.parametrize(
     ("k", "n"),
-    [(1, 1), (3, 7), (16, 16), (32, 32), (33, 65), (64, 64), (100, 40), (128, 128), (264, 136)],
+    [
+        *[(1, 1), (3, 7), (16, 16), (32, 32), (33, 65), (64, 64), (100, 40), (128, 128)],
+        *[(101, 103), (128, 384), (256, 256), (264, 136)],
+    ],
 )
 def test_segment_matmul_matches_the_formula(device, dtype, k, n):
     check_segments([0, 1, 700, 0, 0, 31, 64, 129, 5, 0], k, n, device, dtype, ptr_device=device)
@@ -92,7 +95,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("k", "n"), [(3, 7), (1, 8), (8, 1), (64, 40)])
+@pytest.mark.parametrize(("k", "n"), [(3, 7), (1, 8), (8, 1), (64, 40), (96, 100)])
 def test_any_strides(device, dtype, layout, k, n):
     ptr, lay = ptr_of([70, 0, 33]), LAYOUTS[layout]
     strided_ptr = torch.stack([ptr, ptr], 1).to(device, torch.int32)[:, 0]
@@ -139,7 +142,7 @@ def test_autocast(device, half):
     assert_near(out, by_segment(ptr)(x.double(), weight.double(), bias.double()))
 
 
-@pytest.mark.parametrize("width", [8, 32, 128])
+@pytest.mark.parametrize("width", [8, 32, 64, 100, 128, 256])
 def test_float32_is_as_accurate_as_torchs(device, width):
     almost_one = torch.full((70, width), 1 + 2**-12, device=device)
     identity = torch.eye(width, device=device)[None]
@@ -161,11 +164,12 @@ def test_float32_is_as_accurate_as_torchs(device, width):
 
 
 @pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan, 3.4028e38])
-def test_values_that_are_not_finite_survive(device, special):
+@pytest.mark.parametrize("k", [64, 128])
+def test_values_that_are_not_finite_survive(device, special, k):
     ptr = ptr_of([300, 4000])
-    x, weight = torch.rand(4300, 64, device=device), torch.rand(2, 64, 64, device=device) / 128
+    x, weight = torch.rand(4300, k, device=device), torch.rand(2, k, k, device=device) / 128
     x[7, 3] = x[4000, 60] = special
-    upstream = torch.rand(4300, 64, device=device) / 2
+    upstream = torch.rand(4300, k, device=device) / 2
     weight.requires_grad_()
     out, expected = segment_matmul(x, ptr, weight), by_segment(ptr)(x, weight)
     torch.testing.assert_close(out, expected, equal_nan=True)
@@ -204,7 +208,7 @@ def test_backward_twice_doubles_and_forward_alone_leaks_nothing(device):
         gc.enable()
 
 
-@pytest.mark.parametrize(("k", "n"), [(3, 7), (64, 128)])
+@pytest.mark.parametrize(("k", "n"), [(3, 7), (64, 128), (128, 128)])
 @pytest.mark.parametrize("index_type", [torch.int64, torch.int32, torch.uint8])
 def test_gather_mm(device, dtype, k, n, index_type):
     types = torch.randint(5, (900,), device=device) * 2

@@ -7,8 +7,17 @@ namespace gnnlayers {
 namespace cuda {
 namespace {
 
-const MatmulVariant& variant_of(const MatmulArgs& args) {
-  if (args.dtype == DType::kFloat32) return args.allow_tf32 ? kTf32 : kSplitTf32;
+const MatmulVariant& split_variant([[maybe_unused]] int device) {
+#ifdef GNN_HOPPER
+  int major;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  if (major == 9) return kHopperSplitTf32;
+#endif
+  return kSplitTf32;
+}
+
+const MatmulVariant& variant_of(const MatmulArgs& args, int device) {
+  if (args.dtype == DType::kFloat32) return args.allow_tf32 ? kTf32 : split_variant(device);
   if (args.dtype == DType::kFloat64) return kFloat64;
   return args.dtype == DType::kFloat16 ? kFloat16 : kBFloat16;
 }
@@ -33,11 +42,11 @@ void launch_batches(const MatmulArgs& args, const Context& context, Launch launc
 }  // namespace cuda
 
 void typed_matmul(const MatmulArgs& args, const Context& context) {
-  cuda::launch_batches(args, context, cuda::variant_of(args).product);
+  cuda::launch_batches(args, context, cuda::variant_of(args, context.device).product);
 }
 
 void weight_gradient(const MatmulArgs& args, const Context& context) {
-  cuda::launch_batches(args, context, cuda::variant_of(args).gradient);
+  cuda::launch_batches(args, context, cuda::variant_of(args, context.device).gradient);
 }
 
 }  // namespace gnnlayers

@@ -25,7 +25,7 @@ GNN_INLINE SplitSums<A> split_sums_of(const Job& job) {
   return {sums, reinterpret_cast<int32_t*>(sums + split_sum_count<A>(job))};
 }
 
-template <class T, Math kMath, class Shape>
+template <class T, class Sums, class Shape>
 __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     gradient_kernel(const __grid_constant__ Batch batch) {
   using A = Accumulator<T>;
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   };
   Pipeline<Stage, Shape::kStages, decltype(produce)> pipeline(produce);
 
-  TileSums<T, kMath, Shape> sums;
+  Sums sums;
   for (TileWalk<true> walk(p.segments, first, last); !walk.done();) {
     const int t = walk.segment, begin = walk.row, end = walk.stop;
     sums.clear();
@@ -78,6 +78,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
         bias += column;
       }
     }
+    sums.finish();
     if (!p.segments.typed(t)) continue;
 
     const auto store = [&](auto* matrix, auto* vector) {
@@ -120,11 +121,11 @@ __global__ void merge_kernel(const __grid_constant__ Batch batch, int spread) {
 }
 
 // False if the tile does not fit the device.
-template <class T, Math kMath, class Shape>
+template <class T, class Sums, class Shape>
 bool launch_gradient(const MatmulProblem* problems, int count, const Context& context) {
   using A = Accumulator<T>;
-  constexpr auto kKernel = gradient_kernel<T, kMath, Shape>;
-  constexpr int kBytes = Shape::kStages * sizeof(GradientStage<T, Shape>);
+  constexpr auto kKernel = gradient_kernel<T, Sums, Shape>;
+  constexpr int kBytes = Shape::kStages * sizeof(GradientStage<T, Shape>) + Sums::kSharedBytes;
   const int resident = resident_blocks<kKernel>(Shape::kBlockThreads, kBytes, context.device);
   if (resident == 0) return false;
   Batch batch =

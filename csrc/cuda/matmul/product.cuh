@@ -13,11 +13,46 @@ struct ProductStage {
   SharedTile<T, Shape::kN, Shape::kDepth, kTransposed> weight;
 };
 
+// The results of one head in segment t, from a position and from column n0 on.
+template <class T>
+struct ProductTile {
+  using A = Accumulator<T>;
+
+  const MatmulProblem& p;
+  int head, n0, t, position;
+
+  __device__ bool biased() const { return p.bias && p.segments.typed(t); }
+
+  __device__ A bias(int j) const {
+    return biased() && n0 + j < p.n ? static_cast<A>(p.bias_of<T>(t, head)[n0 + j]) : A(0);
+  }
+
+  template <class Sums>
+  __device__ void begin(Sums& sums) const {
+    biased() ? sums.reset([&](int j) { return bias(j); }) : sums.clear();
+  }
+
+  template <class Sums>
+  __device__ void store(Sums& sums, int rows) const {
+    sums.store(
+        rows, p.n - n0, vector_aligned<T>(p.y.data, p.y.stride, p.n),
+        [&](int i) { return p.y.at<T>(position + i, head * p.n + n0); },
+        [&](int i, int j) {
+          const T* x = p.x.at<T>(position + i, head * p.k);
+          const T* weight = p.weight_of<T>(t, head) + (n0 + j) * p.n_stride;
+          A sum = bias(j);
+          for (int d = 0; x && d < p.k && sum == sum; ++d) {
+            sum += static_cast<A>(x[d]) * static_cast<A>(weight[d * p.k_stride]);
+          }
+          return sum;
+        });
+  }
+};
+
 // kTransposed: the weight's k_stride is 1, else its n_stride.
 template <class T, Math kMath, class Shape, bool kTransposed>
 __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     product_kernel(const __grid_constant__ Batch batch) {
-  using A = Accumulator<T>;
   using Stage = ProductStage<T, Shape, kTransposed>;
   constexpr int kM = Shape::kM, kDepth = Shape::kDepth, kBlockThreads = Shape::kBlockThreads;
   const Job& job = batch.jobs[blockIdx.y];
@@ -30,7 +65,6 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
 
   const int64_t weight_pitch = kTransposed ? p.n_stride : p.k_stride;
   const bool x_aligned = vector_aligned<T>(p.x.data, p.x.stride, p.k);
-  const bool y_aligned = vector_aligned<T>(p.y.data, p.y.stride, p.n);
   const bool weight_aligned = vector_aligned<T>(p.weight, p.type_stride, p.head_stride,
                                                 weight_pitch, kTransposed ? p.k : p.n);
 
@@ -67,38 +101,21 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
 
   TileSums<T, kMath, Shape> sums;
   for (; !walk.done(); walk.advance(p.segments, kM)) {
-    const int t = walk.segment;
-    const bool biased = p.bias && p.segments.typed(t);
-    const auto bias = [&](int j) {
-      return biased && j < columns ? static_cast<A>(p.bias_of<T>(t, tile.head)[n0 + j]) : A(0);
-    };
-    biased ? sums.reset(bias) : sums.clear();
+    const ProductTile<T> product{p, tile.head, n0, walk.segment, walk.row};
+    product.begin(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = pipeline.next();
       sums.multiply(stage.x, stage.weight, lesser(p.k - step * kDepth, kDepth),
                     p.k < kLeastSplitDepth);
     }
-    sums.store(
-        walk.rows(kM), columns, y_aligned,
-        [&](int i) { return p.y.at<T>(walk.row + i, tile.head * p.n + n0); },
-        [&](int i, int j) {
-          const T* x = p.x.at<T>(walk.row + i, tile.head * p.k);
-          const T* weight = p.weight_of<T>(t, tile.head) + (n0 + j) * p.n_stride;
-          A sum = bias(j);
-          for (int d = 0; x && d < p.k && sum == sum; ++d) {
-            sum += static_cast<A>(x[d]) * static_cast<A>(weight[d * p.k_stride]);
-          }
-          return sum;
-        });
+    product.store(sums, walk.rows(kM));
   }
 }
 
-// False if the tile does not fit the device.
-template <class T, Math kMath, class Shape, bool kTransposed>
+// False if so many bytes of shared memory do not fit the device.
+template <auto kKernel, class Shape, int kBytes>
 bool launch_product(const MatmulProblem* problems, int count, const Context& context) {
-  constexpr auto kKernel = product_kernel<T, kMath, Shape, kTransposed>;
-  constexpr int kBytes = Shape::kStages * sizeof(ProductStage<T, Shape, kTransposed>);
   const int resident = resident_blocks<kKernel>(Shape::kBlockThreads, kBytes, context.device);
   if (resident == 0) return false;
   const Batch batch = schedule(problems, count, resident, Shape::kM, Shape::kM,

@@ -53,9 +53,7 @@ Batch schedule(const MatmulProblem* problems, int count, int resident, int tile_
 // A block's search of `ptr` is a chain of dependent loads, so it first asks for all of a short one.
 __device__ inline void prefetch_ptr(const Segments& segments) {
   const int64_t at = threadIdx.x * 32, bytes = (segments.count + int64_t{1}) << (2 + segments.wide);
-  if (segments.ptr && at < bytes) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(segments.ptr) + at));
-  }
+  if (segments.ptr && at < bytes) prefetch(static_cast<const char*>(segments.ptr) + at);
 }
 
 // How many blocks of kKernel the device runs at once; 0 if one needs more shared memory than it

@@ -17,6 +17,13 @@ enum class Math {
 // Below this depth, split-TF32's error is more than twice that of float32 multiply-adds.
 constexpr int kLeastSplitDepth = 32;
 
+// Rounds a float's bits to TF32, and returns what that took from it.
+__device__ inline uint32_t split_tf32(uint32_t& bits) {
+  const float whole = __uint_as_float(bits);
+  bits = (bits + 0x1000) & 0xffffe000;
+  return __float_as_uint(whole - __uint_as_float(bits));
+}
+
 // A block sums M by N outputs, `Depth` terms to a stage, on WarpsM by WarpsN warps. `Blocks` of
 // them are to fit a multiprocessor's registers.
 template <int M, int N, int Depth, int WarpsM, int WarpsN, int Stages, int Blocks>
@@ -31,6 +38,7 @@ struct TileShape {
 // whatever the Math.
 template <class T, Math kMath, class Shape>
 class TileSums {
+ protected:
   static constexpr int kFragmentsM = Shape::kWarpM / 16, kFragmentsN = Shape::kWarpN / 8;
   static constexpr int kCount = 4 * kFragmentsM * kFragmentsN;
   static constexpr int kStep = 16;  // of depth, between loads from shared memory
@@ -46,6 +54,7 @@ class TileSums {
 
  public:
   using A = Accumulator<T>;
+  static constexpr int kSharedBytes = 0;  // that it needs behind the stages
 
   __device__ void clear() {
     reset([](int) { return A(0); });
@@ -73,6 +82,9 @@ class TileSums {
       for (int step = 0; step < Shape::kDepth / kStep; ++step) multiply_step(left, right, step);
     }
   }
+
+  // Waits for products that are still running, which here none is.
+  __device__ void finish() {}
 
   // Writes `columns` columns of the first `rows` rows to destination(row), unless that is null.
   //
@@ -106,7 +118,7 @@ class TileSums {
     }
   }
 
- private:
+ protected:
   __device__ static int lane() { return threadIdx.x % kWarp; }
   __device__ static int warp_m() { return threadIdx.x / kWarp / Shape::kWarpsN; }
   __device__ static int warp_n() { return threadIdx.x / kWarp % Shape::kWarpsN; }
@@ -169,16 +181,11 @@ class TileSums {
     }
   }
 
-  // Rounds `values` to TF32 and returns what that took from them.
   template <class Fragments>
   __device__ static Fragments split(Fragments& values) {
     Fragments rest;
 #pragma unroll
-    for (int i = 0; i < cute::size(values); ++i) {
-      const float whole = __uint_as_float(values(i));
-      values(i) = (values(i) + 0x1000) & 0xffffe000;
-      rest(i) = __float_as_uint(whole - __uint_as_float(values(i)));
-    }
+    for (int i = 0; i < cute::size(values); ++i) rest(i) = split_tf32(values(i));
     return rest;
   }
 

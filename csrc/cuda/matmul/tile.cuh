@@ -45,13 +45,14 @@ struct SharedTile {
   }
 
   // Starts copying `rows` rows and `columns` columns of `source`, from (first, column). The rest of
-  // the tile, and any row that does not exist, gets zeros. All kBlockThreads threads call it.
-  template <int kBlockThreads>
+  // the tile, and any row that does not exist, gets zeros. kCopiers threads call it: a block or a
+  // warp.
+  template <int kCopiers>
   __device__ void load(const IndexedRows& source, int first, int rows, int column, int columns,
                        bool aligned) {
-    if (aligned) return load_vectors<kBlockThreads>(source, first, rows, column, columns);
+    if (aligned) return load_vectors<kCopiers>(source, first, rows, column, columns);
 #pragma unroll 2
-    for (int at = threadIdx.x; at < kRows * kColumns; at += kBlockThreads) {
+    for (int at = threadIdx.x % kCopiers; at < kRows * kColumns; at += kCopiers) {
       const int i = at / kColumns, j = at % kColumns;
       const T* from = i < rows && j < columns ? source.at<T>(first + i, column + j) : nullptr;
       if constexpr (sizeof(T) >= 4) {
@@ -63,13 +64,13 @@ struct SharedTile {
   }
 
  private:
-  template <int kBlockThreads>
+  template <int kCopiers>
   __device__ void load_vectors(const IndexedRows& source, int first, int rows, int column,
                                int columns) {
-    constexpr int kLanes = kColumns / kVector<T>, kStep = kBlockThreads / kLanes;
+    constexpr int kLanes = kColumns / kVector<T>, kStep = kCopiers / kLanes;
     constexpr int kPasses = divide_up(kRows, kStep);
-    static_assert(kBlockThreads % kLanes == 0 && (kRows % kStep == 0 || kPasses == 1));
-    const int i = threadIdx.x / kLanes, j = threadIdx.x % kLanes * kVector<T>;
+    static_assert(kCopiers % kLanes == 0 && (kRows % kStep == 0 || kPasses == 1));
+    const int i = threadIdx.x % kCopiers / kLanes, j = threadIdx.x % kLanes * kVector<T>;
     if (kRows < kStep && i >= kRows) return;
     const int rows_left = j < columns ? rows - i : 0;
     const T* base = static_cast<const T*>(source.data) + (column + j);
@@ -98,9 +99,12 @@ struct SharedTile {
   }
 };
 
+// Who reads what a thread has copied.
+enum class Sharing { kBlock, kWarp };
+
 // A ring of stages that copies fill kStages - 1 steps ahead of their use. `produce(stage)` starts
 // the copies of the next step, if there is one.
-template <class Stage, int kStages, class Produce>
+template <class Stage, int kStages, class Produce, Sharing kSharing = Sharing::kBlock>
 class Pipeline {
  public:
   __device__ explicit Pipeline(Produce& produce) : produce_(produce) {
@@ -111,7 +115,7 @@ class Pipeline {
   // Waits for the next step's stage, and refills the one that the block has just finished with.
   __device__ const Stage& next() {
     cute::cp_async_wait<kStages - 2>();
-    __syncthreads();
+    kSharing == Sharing::kBlock ? __syncthreads() : __syncwarp();
     start(used_);
     used_ = used_ == kStages - 1 ? 0 : used_ + 1;
     return stage(used_);

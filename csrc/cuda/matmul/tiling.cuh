@@ -7,14 +7,20 @@
 
 namespace gnnlayers::cuda {
 
+// Whether `width` fills more than half of its last tile, or three quarters of all.
+inline bool fills(int width, int tile) {
+  const int64_t spare = divide_up(width, tile) * tile - width;
+  return width > 0 && (2 * spare < tile || 3 * spare <= width);
+}
+
+inline int gradient_width(const MatmulProblem* problems, int count) {
+  int width = 0;
+  for (int i = 0; i < count; ++i) width = greater(width, lesser(problems[i].k, problems[i].n));
+  return width;
+}
+
 template <class... Shapes>
 struct WidestFirst {
-  // Whether `width` fills more than half of its last tile, or three quarters of all.
-  static bool fills(int width, int tile) {
-    const int64_t spare = divide_up(width, tile) * tile - width;
-    return width > 0 && (2 * spare < tile || 3 * spare <= width);
-  }
-
   // Calls try_launch with the tiles that `width` fills, until one fits the device.
   template <class TryLaunch>
   static void launch(int width, TryLaunch try_launch) {
@@ -66,18 +72,22 @@ void product(const MatmulProblem* problems, int count, const Context& context) {
   int width = 0;
   for (int i = 0; i < count; ++i) width = greater(width, problems[i].n);
   Tiles<kMath>::Product::launch(width, [&](auto shape) {
-    return weight_transposed(*problems)
-               ? launch_product<T, kMath, decltype(shape), true>(problems, count, context)
-               : launch_product<T, kMath, decltype(shape), false>(problems, count, context);
+    using Shape = decltype(shape);
+    const auto with = [&](auto transposed) {
+      constexpr bool kTransposed = decltype(transposed)::value;
+      constexpr int kBytes = Shape::kStages * sizeof(ProductStage<T, Shape, kTransposed>);
+      return launch_product<product_kernel<T, kMath, Shape, kTransposed>, Shape, kBytes>(
+          problems, count, context);
+    };
+    return weight_transposed(*problems) ? with(std::true_type{}) : with(std::false_type{});
   });
 }
 
 template <class T, Math kMath>
 void gradient(const MatmulProblem* problems, int count, const Context& context) {
-  int width = 0;
-  for (int i = 0; i < count; ++i) width = greater(width, lesser(problems[i].k, problems[i].n));
-  Tiles<kMath>::Gradient::launch(width, [&](auto shape) {
-    return launch_gradient<T, kMath, decltype(shape)>(problems, count, context);
+  Tiles<kMath>::Gradient::launch(gradient_width(problems, count), [&](auto shape) {
+    using Shape = decltype(shape);
+    return launch_gradient<T, TileSums<T, kMath, Shape>, Shape>(problems, count, context);
   });
 }
 
