@@ -1,6 +1,7 @@
 # gnnlayers._backend._cpu
 
-pybind11_add_module(_cpu csrc/binding/cpu.cpp csrc/cpu/group.cpp csrc/cpu/host.cpp csrc/cpu/isa.cpp)
+pybind11_add_module(_cpu csrc/binding/cpu.cpp csrc/cpu/group.cpp csrc/cpu/host.cpp
+                    csrc/cpu/indices.cpp csrc/cpu/isa.cpp)
 target_link_libraries(_cpu PRIVATE binding)
 install(TARGETS _cpu DESTINATION gnnlayers/_backend)
 

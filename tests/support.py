@@ -12,7 +12,8 @@ import torch
 
 import gnnlayers
 
-FUSED_GRADIENTS = "softmax_gradient", "relate_gradient", "attend_gradient", "normalise_gradient"
+FUSED = "softmax", "relate", "attend", "normalise", "rooted_relations"
+FUSED_GRADIENTS = tuple(f"{name}_gradient" for name in FUSED)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -33,12 +33,16 @@ Enum named(Name name, const Name (&names)[kCount]) {
   throw py::value_error("gnnlayers: no kernel for '" + std::string(name) + "'");
 }
 
-// `grouping` is (the number of positions, offsets, work).
-Grouping grouping_of(const py::tuple& grouping) {
-  const Grouping result{address<int32_t>(grouping[1]), address<WorkItem>(grouping[2]),
-                        length(grouping[1]) - 1, checked_count(grouping[0].cast<int64_t>())};
+Grouping grouping_of(int positions, py::handle offsets, py::handle work) {
+  const Grouping result{address<int32_t>(offsets), address<WorkItem>(work), length(offsets) - 1,
+                        positions};
   checked_count(result.chunks());
   return result;
+}
+
+// `grouping` is (the number of positions, offsets, work).
+Grouping grouping_of(const py::tuple& grouping) {
+  return grouping_of(checked_count(grouping[0].cast<int64_t>()), grouping[1], grouping[2]);
 }
 
 // `read` is None or (tensor, index), with elements of so many bytes. A weight or a mask has no
@@ -137,13 +141,53 @@ void call_sort(py::tuple where, py::handle keys, int bits, py::handle sorted, py
                           address(sorted), address<int32_t>(order)});
 }
 
-void call_segment(py::tuple where, py::handle sorted, py::tuple grouping) {
+// A side is (index, keys, order, other, sorted other, offsets, work).
+void call_group(py::tuple where, py::list sides) {
   Call call(where);
-  call.run(segment, address<int32_t>(call.contiguous(sorted)), grouping_of(grouping));
+  GroupArgs args{};
+  for (const py::handle given : sides) {
+    const auto side = given.cast<py::tuple>();
+    const auto at = [&](int i) { return address<int32_t>(side[i]); };
+    const auto read = [&](int i) { return address<int32_t>(call.contiguous(side[i])); };
+    if (args.count == kMostSides) throw py::value_error("gnnlayers: too many sides to group");
+    args.sides[args.count++] = {read(0), at(1), at(2),
+                                read(3), at(4), grouping_of(length(side[0]), side[5], side[6])};
+  }
+  call.run(group, args);
+}
+
+// The rows of `copy` get those of the vectors and matrices in `indices`.
+py::list call_copy_indices(py::tuple where, py::list indices, py::handle copy) {
+  Call call(where);
+  unsigned ends[CopyArgs::kMostIndices] = {};
+  CopyArgs args{{}, 0, checked_count(sizes(copy)[1]), ends};
+  int32_t* to = address<int32_t>(copy);
+  for (const py::handle index : indices) {
+    const Axes stride = strides(index);
+    const int64_t bytes = element_size(index), rows = stride.count() == 2 ? sizes(index)[0] : 1;
+    const char* first = address<char>(index);
+    for (int row = 0; row < rows; ++row, to += args.length) {
+      if (args.count == args.kMostIndices) throw py::value_error("gnnlayers: too many indices");
+      args.indices[args.count++] = {first + row * stride[0] * bytes, bytes == 8, stride[-1], to};
+    }
+  }
+  call.run(copy_indices, args);
+  py::list result;
+  for (int i = 0; i < args.count; ++i) result.append(ends[i]);
+  return result;
+}
+
+void call_add_loops(py::tuple where, py::handle source, py::handle target, py::handle new_source,
+                    py::handle new_target) {
+  Call call(where);
+  call.run(add_loops,
+           LoopArgs{address<int32_t>(call.contiguous(source)),
+                    address<int32_t>(call.contiguous(target)), address<int32_t>(new_source),
+                    address<int32_t>(new_target), length(source), length(new_source)});
 }
 
 void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::tuple grouping,
-                 double empty_bound, py::list outs) {
+                 double empty_bound, py::list outs, py::handle scale, py::handle start) {
   Call call(where);
   const bool mean = reducer == "mean";
   ReduceArgs args{terms_of(call, dtype, terms),
@@ -152,7 +196,9 @@ void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::
                   address<int32_t>(grouping[3]),
                   empty_bound,
                   {},
-                  mean ? address(outs[1]) : nullptr};
+                  mean ? address(outs[1]) : nullptr,
+                  address(call.contiguous(scale)),
+                  operand_of(call, start, kBytes[dtype])};
   for (size_t k = 0; k < outs.size() && k < kMaxOutputs; ++k) args.out[k] = address(outs[k]);
   if (args.terms.outer > 0 && args.terms.inner > 0) call.run(reduce, args);
 }
@@ -247,8 +293,10 @@ void call_attend(py::tuple where, int dtype, py::tuple kind, py::tuple grouping,
                           std::to_string(size[1] * size[2]));
   }
   const auto operand = [&](int i) { return heads_operand_of(call, values[i]); };
-  py::handle att = call.contiguous(values[5]);
-  if (reinterpret_cast<uintptr_t>(address(att)) % 16) att = call.copy(att);
+  const auto aligned = [&](int i) {
+    const void* data = address(call.contiguous(values[i]));
+    return reinterpret_cast<uintptr_t>(data) % 16 ? address(call.copy(values[i])) : data;
+  };
   call.run(attend, AttendArgs{named<AttendStep>(kind[0].cast<Name>(), kAttendSteps),
                               static_cast<DType>(dtype),
                               named<ScoreKind>(kind[1].cast<Name>(), kScores),
@@ -264,7 +312,8 @@ void call_attend(py::tuple where, int dtype, py::tuple kind, py::tuple grouping,
                               operand(2),
                               operand(3),
                               operand(4),
-                              address(att),
+                              aligned(5),
+                              aligned(6),
                               address<int64_t>(dropout[0]),
                               dropout[1].cast<uint32_t>(),
                               dropout[2].cast<double>(),
@@ -275,7 +324,8 @@ void call_attend(py::tuple where, int dtype, py::tuple kind, py::tuple grouping,
                               address(outs[4]),
                               address(outs[5]),
                               address(outs[6]),
-                              address(outs[7])});
+                              address(outs[7]),
+                              address(outs[8])});
 }
 
 void call_normalise(py::tuple where, int dtype, py::list values, py::handle upstream,
@@ -317,7 +367,9 @@ void call_sparse_product(py::tuple where, int dtype, py::tuple a, py::tuple b, p
 void bind_kernels(py::module_& module) {
   module.attr("CHUNK") = kChunk;
   module.def("sort", call_sort);
-  module.def("segment", call_segment);
+  module.def("group", call_group);
+  module.def("copy_indices", call_copy_indices);
+  module.def("add_loops", call_add_loops);
   module.def("reduce", call_reduce);
   module.def("map", call_map);
   module.def("attend", call_attend);

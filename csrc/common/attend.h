@@ -66,14 +66,15 @@ struct AttendArgs {
   Operand upstream;
   // In the accumulator's type. kGatv2: [heads, width]. kAdditive: null, or [2, heads, width] if
   // the source's and the target's scalars are their dot products with one tensor of values. The
-  // gradient of the values then includes those of the scalars.
+  // first step then writes those to `scalars`, and the gradient of the values includes theirs.
   const void* att;
+  const void* bias;  // a row to add to each result; may be null
 
   const int64_t* seed;  // null without dropout
   uint32_t threshold;
   double kept_scale;
 
-  void *out, *normalisers, *summaries;
+  void *out, *normalisers, *scalars, *summaries;
   void *value_gradient, *source_gradient, *target_gradient, *edge_gradient, *att_gradient;
 
   GNN_INLINE int neighbours() const {
@@ -81,6 +82,15 @@ struct AttendArgs {
   }
   GNN_INLINE bool names_edges() const { return mask || edge.data || seed; }
   GNN_INLINE int att_rows() const { return score == ScoreKind::kAdditive ? 2 : 1; }
+  // The same call with `scalars`, which are [2, rows, heads], as its two ends'.
+  AttendArgs reading_scalars() const {
+    AttendArgs args = *this;
+    if (!scalars) return args;
+    const uint32_t bytes = heads * (dtype == DType::kFloat64 ? 8 : 4);
+    args.source = args.target = {scalars, nullptr, value.rows, bytes, 1, 1};
+    args.target.data = args.source.at<char>(value.rows, 0, 0);
+    return args;
+  }
   GNN_INLINE Dropout dropout_of(int64_t drawn) const {
     return {static_cast<uint32_t>(drawn), static_cast<uint32_t>(drawn >> 32), threshold};
   }

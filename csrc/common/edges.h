@@ -81,6 +81,10 @@ struct ReduceArgs {
   double empty_bound;      // see empty_stats
   void* out[kMaxOutputs];  // each [groups, outer, inner], contiguous
   void* shares;            // makes a sum a mean, and gets one over each group's number of edges
+
+  // A sum or mean without an outer axis may end as `scale[g] * sum + start[g]`.
+  const void* scale;  // in the accumulator's type; may be null
+  Operand start;      // has no index; may be absent
 };
 
 // out[e] = message(e) * factor(e), as [edges, outer, inner]; or if `summed` its sum over the inner

@@ -5,16 +5,6 @@
 
 namespace gnnlayers {
 
-// A stable sort by the keys' low `bits` bits; with all bits, by their signed value.
-struct SortArgs {
-  const void* keys;
-  bool wide;  // int64 keys, else int32
-  int bits;
-  int count;
-  void* sorted;
-  int32_t* order;
-};
-
 // Groups longer than this are cut wherever a position is a multiple of it.
 constexpr int kChunk = 256;
 
@@ -50,5 +40,24 @@ GNN_INLINE int first_position(const int32_t* sorted, int count, int group) {
   }
   return low;
 }
+
+// An index in [-1, groups), and what a stable sort makes of it. Without `order`, the index is
+// sorted already.
+struct GroupSide {
+  int32_t *index, *keys, *order;
+  int32_t *other, *sorted_other;  // another index to put in that order; may be null
+  Grouping grouping;
+
+  // So many low bits of -1 are more than any group's.
+  int bits() const { return 32 - __builtin_clz(grouping.groups | 1); }
+};
+
+constexpr int kMostSides = 2;
+
+// The sides are alike in their positions, and in which pointers are null.
+struct GroupArgs {
+  GroupSide sides[kMostSides];
+  int count;
+};
 
 }  // namespace gnnlayers

@@ -4,6 +4,7 @@
 #include "common/attend.h"
 #include "common/edges.h"
 #include "common/group.h"
+#include "common/indices.h"
 #include "common/matmul.h"
 #include "common/norm.h"
 #include "common/relate.h"
@@ -11,11 +12,10 @@
 
 namespace gnnlayers {
 
+void copy_indices(const CopyArgs& args, const Context& context);
+void add_loops(const LoopArgs& args, const Context& context);
 void sort(const SortArgs& args, const Context& context);
-
-// Fills `grouping` from the sorted group of each position.
-void segment(const int32_t* sorted, const Grouping& grouping, const Context& context);
-
+void group(const GroupArgs& args, const Context& context);
 void reduce(const ReduceArgs& args, const Context& context);
 void map(const MapArgs& args, const Context& context);
 void attend(const AttendArgs& args, const Context& context);

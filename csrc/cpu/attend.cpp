@@ -293,7 +293,8 @@ class Attender {
       normalisers[head] = {largest[head], total[head] == 0 ? 0 : 1 / total[head]};
     }
     each_word([&](int head, int, int at) {
-      const Word word = load(out + at) * normalisers[head].share;
+      Word word = load(out + at) * normalisers[head].share;
+      if (args_.bias) word += load(static_cast<const A*>(args_.bias) + at);
       Lane::write(out + at, &word);
     });
   }
@@ -431,6 +432,25 @@ __attribute__((flatten)) void run_groups(const AttendArgs& args, typename Lane::
   for (int group = first; group < last; ++group) attender.run(group);
 }
 
+// The values' dot products with `att`.
+template <class Lane>
+void write_scalars(const AttendArgs& args, int first, int last) {
+  using A = typename Lane::Scalar;
+  for (int row = first; row < last; ++row) {
+    for (int end = 0; end < 2; ++end) {
+      A* out = static_cast<A*>(args.scalars) + (int64_t{end} * args.value.rows + row) * args.heads;
+      for (int head = 0; head < args.heads; ++head) {
+        const A* att = static_cast<const A*>(args.att) + (end * args.heads + head) * args.width;
+        typename Lane::Word sum{};
+        for (int i = 0; i < args.width; i += Lane::kColumns) {
+          sum += Lane::widened(args.value.at<A>(row, head, i)) * Lane::widened(att + i);
+        }
+        out[head] = Lane::sum(sum);
+      }
+    }
+  }
+}
+
 template <class Lane, class Score>
 void run(const AttendArgs& args, const Context& context) {
   using A = typename Lane::Scalar;
@@ -438,6 +458,12 @@ void run(const AttendArgs& args, const Context& context) {
   const int columns = args.heads * args.width;
   const int tasks = task_count((int64_t{grouping.positions} + grouping.groups) * columns,
                                kElementsPerTask, 8 * context.threads);
+  if (args.step == AttendStep::kForward && args.scalars) {
+    parallel_for(tasks, context.threads, [&](int64_t task) {
+      write_scalars<Lane>(args, args.value.rows * task / tasks,
+                          args.value.rows * (task + 1) / tasks);
+    });
+  }
   const int64_t size = scratch_size<A>(args);
   A* scratch = context.workspace<A>(tasks * size);
   const auto step = args.step == AttendStep::kForward
@@ -460,7 +486,8 @@ void run(const AttendArgs& args, const Context& context) {
 
 }  // namespace
 
-void attend(const AttendArgs& args, const Context& context) {
+void attend(const AttendArgs& given, const Context& context) {
+  const AttendArgs args = given.reading_scalars();
   dispatch_score(args.score, [&](auto score) {
     using Score = decltype(score);
     if (args.dtype == DType::kFloat64) return run<Lane<double, kVectorBytes>, Score>(args, context);

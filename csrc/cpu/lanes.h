@@ -37,6 +37,29 @@ struct Lane {
     for (int i = 0; i < kWords; ++i) std::memcpy(to + i * kPerWord, words + i, kBytes);
   }
 
+  // One word, from and to elements of any type.
+  template <class T>
+  GNN_INLINE static Word widened(const T* from) {
+    if constexpr (std::is_same_v<T, A>) {
+      return Lane<A, kBytes>::read(from).at[0];
+    } else {
+      A wide[kPerWord];
+      convert(from, kPerWord, wide);
+      return widened(wide);
+    }
+  }
+
+  template <class T>
+  GNN_INLINE static void narrow(Word word, T* to) {
+    if constexpr (std::is_same_v<T, A>) {
+      std::memcpy(to, &word, kBytes);
+    } else {
+      A wide[kPerWord];
+      narrow(word, wide);
+      convert(wide, kPerWord, to);
+    }
+  }
+
   GNN_INLINE static const A* pinned(const A* pointer) { return pointer; }
 
   GNN_INLINE static Word root(Word word) {

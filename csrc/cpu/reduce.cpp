@@ -2,6 +2,7 @@
 #include "cpu/isa.h"
 #include "cpu/messages.h"
 #include "cpu/parallel.h"
+#include "cpu/sum_copies.h"
 
 namespace gnnlayers::cpu::GNN_ISA {
 namespace {
@@ -53,6 +54,13 @@ __attribute__((flatten)) void reduce_groups(const ReduceArgs& args, int first, i
       for (int i = 0; i < slab.width; ++i) state.rows[0][i] /= divisor;
       static_cast<A*>(args.shares)[group] = 1 / divisor;
     }
+    if (args.scale) {
+      for (int i = 0; i < slab.width; ++i)
+        state.rows[0][i] *= static_cast<const A*>(args.scale)[group];
+    }
+    for (int i = 0; args.start.data && i < slab.width; ++i) {
+      state.rows[0][i] += static_cast<A>(*args.start.at<T>(group, 0, slab.inner + i));
+    }
     const int64_t at =
         (int64_t{group} * args.terms.outer + slab.outer) * args.terms.inner + slab.inner;
     for (int k = 0; k < Reducer::kOutputs; ++k) {
@@ -74,6 +82,7 @@ void reduce(const ReduceArgs& args, const Context& context) {
       parallel_for(tasks, context.threads, [&](int64_t task) {
         const int first = first_group(grouping, task, tasks);
         const int last = first_group(grouping, task + 1, tasks);
+        if (sums_copies(args)) return sum_copies<decltype(element)>(args, first, last);
         for (int outer = 0; outer < outers; ++outer) {
           for (int inner = 0; inner < inners; inner += kSlab) {
             const Slab slab{outer, inner, lesser(kSlab, inners - inner)};

@@ -130,7 +130,9 @@ __global__ void __launch_bounds__(kBlock, kResident<Pass>)
   const int head = lane >> teams.line_bits;
   const int column = (lane - (head << teams.line_bits)) * Pass::kWidth;
   const HeadPlace place{head < args.heads ? head : 0, column < args.width ? column : 0,
-                        head < args.heads && column < args.width};
+                        head < args.heads && column < args.width, teams.line_bits};
+  if (chunk.begin < chunk.end)
+    prefetch(args.neighbour + chunk.begin);  // while the pass reads its own
   Pass pass(args, place, chunk.group);
 
   const auto partial = [&](int slot, int i) -> A& {
@@ -196,7 +198,8 @@ void launch_pass(const AttendArgs& args, const Context& context) {
   const int cached =
       cached_team_bits(widest, args.neighbours(), grouping.positions, context.device);
   // Every slab fetches the whole sector of an additive score's scalars, so those are fewer.
-  const int bits = greater(greater(line_bits, cached), Pass::Score::kRows ? 0 : lesser(widest, 4));
+  const int bits =
+      greater(greater(line_bits, cached), Pass::kFetchesScalars ? lesser(widest, 4) : 0);
 
   const int splits = grouping.positions > kChunk ? grouping.blocks() : 0;
   Teams<A> chunks{bits,  line_bits, grouping.work, static_cast<int>(grouping.chunks()),
@@ -235,6 +238,9 @@ void launch_step(const AttendArgs& args, const Context& context) {
   if (args.width % W) throw std::logic_error("gnnlayers: a head must be padded to whole lanes");
   switch (args.step) {
     case AttendStep::kForward:
+      if constexpr (!Score::kRows) {
+        if (args.scalars) return launch_pass<ProjectingPass<T, W>>(args, context);
+      }
       return launch_pass<ForwardPass<T, W, Score, kEdgeRows>>(args, context);
     case AttendStep::kTargetGradient:
       return launch_pass<TargetGradientPass<T, W, Score, kEdgeRows>>(args, context);
@@ -246,9 +252,10 @@ void launch_step(const AttendArgs& args, const Context& context) {
 }  // namespace
 }  // namespace cuda
 
-void attend(const AttendArgs& args, const Context& context) {
+void attend(const AttendArgs& given, const Context& context) {
   using namespace cuda;
   enter(context);
+  const AttendArgs args = given.reading_scalars();
   dispatch_dtype(args.dtype, [&](auto element) {
     dispatch_score(args.score, [&](auto score) {
       using T = decltype(element);

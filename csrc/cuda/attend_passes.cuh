@@ -14,6 +14,7 @@ namespace gnnlayers::cuda {
 struct HeadPlace {
   int head, column;
   bool inside;
+  int line_bits;  // log2 of the lanes that share a head
 };
 
 // The error of the fast one grows with the argument, where the weight has become negligible.
@@ -27,6 +28,7 @@ class AttendPass {
   using A = Accumulator<T>;
   using Score = ScoreType;
   static constexpr int kWidth = W, kAttRows = 0;
+  static constexpr bool kFetchesScalars = !Score::kRows;
 
  protected:
   using Row = Pack<T, W>;
@@ -208,6 +210,11 @@ class ForwardPass : public TargetPass<T, W, Score, kEdgeRows> {
     const A share = state[kTotal] == 0 ? 0 : 1 / state[kTotal];
 #pragma unroll
     for (int v = 0; v < W; ++v) state[v] *= share;
+    if (args.bias) {
+      const auto bias = Lane<T, W>::read(this->template in_rows<const T>(args, args.bias, 0));
+#pragma unroll
+      for (int v = 0; v < W; ++v) state[v] += static_cast<A>(bias.at[v]);
+    }
     this->write(args, args.out, target, state);
     this->write_head(args, args.normalisers, target, Normaliser<A>{state[kLargest], share});
   }
@@ -220,6 +227,51 @@ class ForwardPass : public TargetPass<T, W, Score, kEdgeRows> {
     const A less = weight_of((rises ? state[kLargest] : score) - high);
     shrink = rises ? less : 1, weight = rises ? high - high + 1 : less;
     state[kLargest] = high;
+  }
+};
+
+// An additive score whose scalars are the values' dot products with `att`. Taking a source's from
+// its row, which is read anyway, is as quick as fetching it. Each node's own are left for the
+// gradients, which need to find the very same.
+template <class T, int W>
+class ProjectingPass : public ForwardPass<T, W, AdditiveScore, false> {
+  using Base = ForwardPass<T, W, AdditiveScore, false>;
+
+ public:
+  using typename Base::A, typename Base::Edge;
+  static constexpr int kDots = 1;
+  static constexpr bool kFetchesScalars = false;
+
+  __device__ ProjectingPass(const AttendArgs& args, HeadPlace place, int target)
+      : Base(args, place, -1) {
+    const Pack<T, W> own = target < 0 ? Pack<T, W>{} : this->row(args.value, target);
+    this->att_ = this->att_row(args, 0);
+    const A as_source = team_sum(dot(own, this->att_), place.line_bits);
+    this->own_.target_score = team_sum(dot(own, this->att_row(args, 1)), place.line_bits);
+    if (target < 0) return;
+    this->write_head(args, args.scalars, target, as_source);
+    A* second = static_cast<A*>(args.scalars) + int64_t{args.value.rows} * args.heads;
+    this->write_head(args, second, target, this->own_.target_score);
+  }
+
+  __device__ void read(const AttendArgs& args, int source, int id, Edge& edge) const {
+    edge.value = Base::row(this->values_, args.value, source);
+    this->read_edge(args, id, edge);
+  }
+
+  __device__ void dots(const Edge& edge, A* dots) const { dots[0] = dot(edge.value, this->att_); }
+
+  __device__ void add(const AttendArgs& args, Edge edge, int id, const A* dots, A* state) {
+    edge.source_score = dots[0];
+    Base::add(args, edge, id, dots, state);
+  }
+
+ private:
+  __device__ A dot(const Pack<T, W>& row, const Pack<A, W>& att) const {
+    A sum = 0;
+#pragma unroll
+    for (int v = 0; v < W; ++v) sum = fma(static_cast<A>(row.at[v]), att.at[v], sum);
+    return this->place_.inside ? sum : 0;
   }
 };
 

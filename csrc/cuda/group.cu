@@ -1,114 +1,176 @@
-// The group kernel: CUB's radix sort, then offsets and the work list. Nothing here syncs.
-#include <cub/device/device_radix_sort.cuh>
-
+// The group kernel: a radix sort, the offsets and the work list, for one side of the edges in each
+// layer of the grid. It is a single cooperative launch, since on a small graph the host's time for
+// CUB's dozens of calls is many times the GPU's. Nothing here syncs.
 #include "common/kernels.h"
-#include "cuda/runtime.cuh"
+#include "cuda/radix_pass.cuh"
 
 namespace gnnlayers {
 namespace cuda {
 namespace {
 
-constexpr int kRankBits = 8;
+constexpr int kBlock = RadixPass::kBlock, kRankBits = 8;
+constexpr WorkItem kUnused{-1, 0, 0, -1};
 
-__global__ void count_up(int32_t* out, int count) {
-  const int64_t i = thread_index();
-  if (i < count) out[i] = i;
+struct Plan {
+  int passes;
+  int digit_bits[kMostSides];
+  int32_t* counters[kMostSides];
+  int32_t* spare[kMostSides];  // the keys, the order and the other index between two passes
+};
+
+// The arrays that a pass reads or writes.
+struct Sorted {
+  int32_t *keys, *order, *other;
+};
+
+__device__ void sort_side(const GroupSide& side, const Plan& plan, RadixPass::Shared& shared) {
+  const int count = side.grouping.positions, bits = plan.digit_bits[blockIdx.y];
+  const auto written_by = [&](int pass) {
+    if (pass < 0) return Sorted{side.index, nullptr, side.other};
+    if ((plan.passes - pass) % 2) return Sorted{side.keys, side.order, side.sorted_other};
+    int32_t* spare = plan.spare[blockIdx.y];
+    return Sorted{spare, spare + count, spare + 2 * int64_t{count}};
+  };
+#pragma unroll 1
+  for (int turn = 0; turn < plan.passes; ++turn) {
+    RadixPass pass(shared, plan.counters[blockIdx.y], count, bits);
+    const auto move = [&](int32_t* Sorted::* array) {
+      const int32_t* from = written_by(turn - 1).*array;
+      int32_t* to = written_by(turn).*array;
+      pass.move([=](int i) { return from ? from[i] : i; },
+                [=](int i, int value) { to[i] = value; });
+    };
+    pass.run([&](int i) { return written_by(turn - 1).keys[i] >> (turn * bits); },
+             [&] {
+               move(&Sorted::keys), move(&Sorted::order);
+               if (side.other) move(&Sorted::other);
+             });
+  }
 }
 
-__global__ void find_offsets(const int32_t* sorted, Grouping grouping) {
-  const int64_t group = thread_index();
-  if (group > grouping.groups) return;
-  grouping.offsets[group] = first_position(sorted, grouping.positions, group);
+// As `first_position`, with several searches in flight.
+__device__ void find_offsets(const int32_t* keys, const Grouping& grouping) {
+  constexpr int kSearches = 4;
+  const unsigned count = grouping.positions, threads = gridDim.x * kBlock;
+  for (unsigned first = blockIdx.x * kBlock + threadIdx.x; first <= grouping.groups;
+       first += kSearches * threads) {
+    unsigned low[kSearches] = {};
+    for (unsigned step = count ? 1u << (31 - __clz(count)) : 0; step; step /= 2) {
+#pragma unroll
+      for (int i = 0; i < kSearches; ++i) {
+        const unsigned key = keys[lesser(low[i] + step, count) - 1];
+        if (low[i] + step <= count && key < first + i * threads) low[i] += step;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSearches; ++i) {
+      if (first + i * threads <= grouping.groups) grouping.offsets[first + i * threads] = low[i];
+    }
+  }
 }
 
-// The chunk of `group` that begins at `begin`. A split group has at most one chunk that begins
-// inside a block and one at its start, and no other split group does, which names their slots.
-__device__ WorkItem chunk_at(const Grouping& grouping, int group, int begin, bool first) {
-  const int end = grouping.offsets[group + 1], block = begin / kChunk;
-  if (end - grouping.offsets[group] <= kChunk) return {group, begin, end, -1};
-  return {group, begin, begin + lesser(end - begin, kChunk - begin % kChunk), 2 * block + first};
-}
+// The items of the work list, before they are sorted: each group's first chunk, and then for each
+// block of positions the later chunk that begins at its start.
+struct Chunks {
+  const int32_t* keys;
+  const Grouping& grouping;
 
-// Chunks that run side by side should be about equally long, and long ones should start first.
-// Short ones are only sorted within windows, since their indices and results then share cache
-// lines.
-__device__ int rank_of(int length, int64_t item, int64_t items) {
-  constexpr int kStep = 4, kShort = 32;
-  constexpr int kLongRanks = (kChunk - kShort) / kStep, kShortRanks = kShort / kStep;
-  constexpr int kWindows = ((1 << kRankBits) - kLongRanks) / kShortRanks, kLeastWindow = 2048;
-  if (length > kShort) return (kChunk - length) / kStep;
-  const int window = item / greater<int64_t>(divide_up(items, kWindows), kLeastWindow);
-  return kLongRanks + window * kShortRanks + (kShort - greater(length, 1)) / kStep;
-}
-
-// A thread owns either a group's first chunk, or a block of positions: the later chunk that begins
-// at its start, and the split group that begins in it.
-__global__ void cut_chunks(const int32_t* sorted, Grouping grouping, WorkItem* chunks,
-                           int32_t* ranks) {
-  const int64_t i = thread_index();
-  if (i >= grouping.chunks()) return;
-  constexpr WorkItem kUnused{-1, 0, 0, -1};
-  const auto split_group_at = [&](int position) {
-    const int group = guarded_row(sorted, position, grouping.groups);
+  __device__ WorkItem split_group_at(int position) const {
+    const int group = guarded_row(keys, position, grouping.groups);
     if (group < 0) return kUnused;
     const WorkItem whole{group, grouping.offsets[group], grouping.offsets[group + 1], -1};
-    return whole.end - whole.begin > kChunk ? whole : kUnused;
-  };
-
-  WorkItem chunk = kUnused;
-  if (i < grouping.groups) {
-    chunk = chunk_at(grouping, i, grouping.offsets[i], true);
-  } else {
-    const int start = (i - grouping.groups) * kChunk;
-    const WorkItem before = split_group_at(start);
-    if (before.group >= 0 && before.begin < start) {
-      chunk = chunk_at(grouping, before.group, start, false);
-    }
-    const WorkItem after = split_group_at(start + lesser(kChunk, grouping.positions - start) - 1);
-    grouping.work[i + grouping.blocks()] = after.begin >= start ? after : kUnused;
+    return whole.end - whole.begin > kChunk ? whole : WorkItem(kUnused);
   }
-  chunks[i] = chunk;
-  ranks[i] = rank_of(chunk.end - chunk.begin, i, grouping.chunks());
+
+  // A split group has at most one chunk that begins inside a block and one at its start, and no
+  // other split group does, which names their slots.
+  __device__ WorkItem operator[](int item) const {
+    if (item < grouping.groups) {
+      const int begin = grouping.offsets[item], end = grouping.offsets[item + 1];
+      if (end - begin <= kChunk) return {item, begin, end, -1};
+      return {item, begin, (begin / kChunk + 1) * kChunk, begin / kChunk * 2 + 1};
+    }
+    const int block = item - grouping.groups, start = block * kChunk;
+    const WorkItem whole = split_group_at(start);
+    if (whole.group < 0 || whole.begin >= start) return kUnused;
+    return {whole.group, start, lesser(whole.end, start + kChunk), 2 * block};
+  }
+
+  // Chunks that run side by side should be about equally long, and long ones should start first.
+  // Short ones are only sorted within windows, since their indices and results then share cache
+  // lines.
+  __device__ int rank_of(int item) const {
+    constexpr int kStep = 4, kShort = 32, kLeastWindow = 2048;
+    constexpr int kLongRanks = (kChunk - kShort) / kStep, kShortRanks = kShort / kStep;
+    constexpr int kWindows = ((1 << kRankBits) - kLongRanks) / kShortRanks;
+    const WorkItem chunk = (*this)[item];
+    const int length = chunk.end - chunk.begin;
+    if (length > kShort) return (kChunk - length) / kStep;
+    const int window = item / greater<int>(divide_up(grouping.chunks(), kWindows), kLeastWindow);
+    return kLongRanks + window * kShortRanks + (kShort - greater(length, 1)) / kStep;
+  }
+};
+
+__device__ void list_work(Chunks chunks, int32_t* counters, RadixPass::Shared& shared) {
+  const Grouping& grouping = chunks.grouping;
+  for (int block = blockIdx.x * kBlock + threadIdx.x; block < grouping.blocks();
+       block += gridDim.x * kBlock) {
+    const int start = block * kChunk;
+    const WorkItem last = chunks.split_group_at(lesser(start + kChunk, grouping.positions) - 1);
+    grouping.work[grouping.chunks() + block] = last.begin >= start ? last : WorkItem(kUnused);
+  }
+  RadixPass pass(shared, counters, grouping.chunks(), kRankBits);
+  pass.run([&](int item) { return chunks.rank_of(item); },
+           [&] {
+             pass.move([](int item) { return item; },
+                       [&](int at, int item) { grouping.work[at] = chunks[item]; });
+           });
 }
 
-template <class Key, class Value>
-void sort_pairs(const Key* keys, Key* sorted_keys, const Value* values, Value* sorted_values,
-                int count, int bits, const Context& context) {
-  size_t bytes = 0;
-  const auto run = [&](void* workspace) {
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, values,
-                                          sorted_values, count, 0, bits, stream_of(context)));
-  };
-  run(nullptr);
-  run(context.allocate(bytes));
+__global__ void __launch_bounds__(kBlock, 2)
+    group_sides(const __grid_constant__ GroupArgs args, const __grid_constant__ Plan plan) {
+  __shared__ RadixPass::Shared shared;
+  const GroupSide& side = args.sides[blockIdx.y];
+  sort_side(side, plan, shared);
+  const int32_t* keys = plan.passes ? side.keys : side.index;
+  find_offsets(keys, side.grouping);
+  cooperative_groups::this_grid().sync();
+  list_work({keys, side.grouping}, plan.counters[blockIdx.y], shared);
 }
 
 }  // namespace
 }  // namespace cuda
 
-void sort(const SortArgs& args, const Context& context) {
+void group(const GroupArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
-  if (args.count == 0) return;
-  int32_t* positions = context.workspace<int32_t>(args.count);
-  launch(count_up, threads_for(args.count), context, positions, args.count);
-  const auto run = [&](auto* sorted) {
-    sort_pairs(static_cast<decltype(sorted)>(const_cast<void*>(args.keys)), sorted, positions,
-               args.order, args.count, args.bits, context);
-  };
-  args.wide ? run(static_cast<int64_t*>(args.sorted)) : run(static_cast<int32_t*>(args.sorted));
-}
+  // Beyond L2, a tile's runs of one digit have to be longer than so many digits leave them.
+  constexpr int kCached = 1 << 22, kLeastBlocks = (1 << RadixPass::kMostBits) / RadixPass::kWarps;
+  const int positions = args.sides[0].grouping.positions;
+  const int most_bits = RadixPass::kMostBits - (positions > kCached);
 
-void segment(const int32_t* sorted, const Grouping& grouping, const Context& context) {
-  using namespace cuda;
-  enter(context);
-  launch(find_offsets, threads_for(int64_t{grouping.groups} + 1), context, sorted, grouping);
-  const int64_t count = grouping.chunks();
-  if (count == 0) return;
-  auto* chunks = static_cast<WorkItem*>(context.allocate(count * (sizeof(WorkItem) + 8)));
-  auto* ranks = reinterpret_cast<int32_t*>(chunks + count);
-  launch(cut_chunks, threads_for(count), context, sorted, grouping, chunks, ranks);
-  sort_pairs(ranks, ranks + count, chunks, grouping.work, count, kRankBits, context);
+  Plan plan{};
+  int64_t items = positions;
+  for (int i = 0; i < args.count; ++i) {
+    const GroupSide& side = args.sides[i];
+    items = greater(items, side.grouping.chunks());
+    if (side.order) plan.passes = greater<int>(plan.passes, divide_up(side.bits(), most_bits));
+  }
+  const int room = resident_blocks<group_sides>(kBlock, 0, context.device) / args.count;
+  const int blocks =
+      lesser<int>(greater<int>(divide_up(items, RadixPass::kTile), kLeastBlocks), room);
+
+  const int64_t counters = RadixPass::counters(blocks);
+  const int64_t size =
+      counters + (plan.passes > 1) * (args.sides[0].other ? 3 : 2) * int64_t{positions};
+  int32_t* workspace = context.workspace<int32_t>(args.count * size);
+  for (int i = 0; i < args.count; ++i) {
+    plan.digit_bits[i] = divide_up(args.sides[i].bits(), greater(plan.passes, 1));
+    plan.counters[i] = workspace + i * size, plan.spare[i] = plan.counters[i] + counters;
+  }
+  void* arguments[] = {const_cast<GroupArgs*>(&args), &plan};
+  check(cudaLaunchCooperativeKernel(group_sides, dim3(blocks, args.count), kBlock, arguments, 0,
+                                    stream_of(context)));
 }
 
 }  // namespace gnnlayers

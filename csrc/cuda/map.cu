@@ -108,8 +108,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks_for<Reader>(32 + kFa
     next.fetch(args.terms, edge);
     if constexpr (kFactor) next_factor = unchecked_row(args.factor, edge);
     using A = typename Reader::A;
-    if (kSummed && lanes.begin)
+    if (kSummed && lanes.begin) {
       prefetch(static_cast<A*>(args.out) + int64_t{edge} * args.terms.outer);
+    }
   };
   fetch(found);
 #pragma unroll 1

@@ -62,6 +62,16 @@ struct State {
     kStream ? stream(pack, to) : void(*to = pack);
   }
 
+  __device__ void scale_and_start(const ReduceArgs& args, int group, int column) {
+    if (!args.scale && !args.start.data) return;
+    const A scale = args.scale ? __ldg(static_cast<const A*>(args.scale) + group) : 1;
+    const auto start =
+        args.start.data ? Lane<T, V>::read(args.start.at<T>(group, 0, column)) : Pack<T, V>{};
+#pragma unroll
+    for (int v = 0; v < V; ++v)
+      stats[v].at[0] = scale * stats[v].at[0] + static_cast<A>(start.at[v]);
+  }
+
   __device__ void finish(const ReduceArgs& args, int group, int column, int columns) {
 #pragma unroll
     for (auto& mine : stats) {
@@ -73,6 +83,7 @@ struct State {
       for (auto& mine : stats) mine.at[0] /= divisor;
       if (column == 0) static_cast<A*>(args.shares)[group] = 1 / divisor;
     }
+    if constexpr (std::is_same_v<Reducer, Sum>) scale_and_start(args, group, column);
     const int64_t at = int64_t{group} * columns + column;
 #pragma unroll
     for (int k = 0; k < kOutputs; ++k) {
@@ -100,6 +111,11 @@ __global__ void __launch_bounds__(kBlock, kResident<Reader, Reducer>)
       terms.outer == 1 ? Column{0, read} : Column{read / terms.inner, read % terms.inner};
   const Reader reader(terms, place, chunk.group);
   const int team = 1 << teams.bits;
+
+  if (std::is_same_v<Reducer, Sum> && chunk.group >= 0) {
+    if (args.start.row_bytes) prefetch(args.start.at<T>(chunk.group, 0, read));
+    if (args.scale) prefetch(static_cast<const A*>(args.scale) + chunk.group);
+  }
 
   State<T, Reader::kWidth, Reducer> state;
   int position = chunk.begin + teams.lane();
@@ -236,11 +252,12 @@ void reduce(const ReduceArgs& given, const Context& context) {
   const bool own_rival = args.keys && rival.lhs.index == args.keys && !rival.weight.data &&
                          !terms.message.weight.data && !terms.mask.data;
   dispatch_dtype(terms.dtype, [&](auto element) {
-    dispatch_reader<decltype(element), Gating::kPerGroup>(terms, {}, own_rival, [&](auto tag) {
-      dispatch_reducer(args.reducer, [&](auto reducer) {
-        choose_reduce<typename decltype(tag)::type, decltype(reducer)>(args, context);
-      });
-    });
+    dispatch_reader<decltype(element), Gating::kPerGroup>(
+        terms, args.start, own_rival, [&](auto tag) {
+          dispatch_reducer(args.reducer, [&](auto reducer) {
+            choose_reduce<typename decltype(tag)::type, decltype(reducer)>(args, context);
+          });
+        });
   });
 }
 

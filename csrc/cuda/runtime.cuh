@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <climits>
 #include <stdexcept>
 #include <string>
@@ -55,6 +56,25 @@ void launch(void (*kernel)(Parameters...), Grid grid, const Context& context,
   const dim3 blocks(grid.blocks, grid.layers);
   kernel<<<blocks, grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
   check(cudaGetLastError());
+}
+
+// How many blocks of kKernel the device runs at once; 0 if one needs more shared memory than it
+// has.
+template <auto kKernel>
+int resident_blocks(int threads, int shared_bytes, int device) {
+  constexpr int kRemembered = 64;
+  static std::atomic<int> known[kRemembered];  // the answer plus one
+  if (device < kRemembered && known[device]) return known[device] - 1;
+
+  int most_bytes, processors, each = 0;
+  check(cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+  if (shared_bytes <= most_bytes) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, threads, shared_bytes));
+  }
+  if (device < kRemembered) known[device] = each * processors + 1;
+  return each * processors;
 }
 
 template <class Body>

@@ -53,11 +53,11 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     return out
 
 
-def work_items(device: torch.device, groups: int, positions: int) -> int:
-    if device.type != "cuda":
+def work_items(index: Tensor, groups: int) -> int:
+    if not index.is_cuda:
         return 0
     chunk = module_for("cuda").CHUNK
-    return groups + 2 * ((positions + chunk - 1) // chunk)
+    return groups + 2 * ((index.shape[0] + chunk - 1) // chunk)
 
 
 def checksum(tensor: Tensor) -> int | None:
@@ -67,25 +67,35 @@ def checksum(tensor: Tensor) -> int | None:
     return module_for("cpu").checksum(tensor, torch.get_num_threads())
 
 
-def _call(name: str, out: Tensor, *arguments: Any) -> None:
+def _call(name: str, out: Tensor, *arguments: Any) -> Any:
     device = out.get_device()
     if device < 0:
-        getattr(module_for("cpu"), name)((out, 0, 0, torch.get_num_threads()), *arguments)
-    elif device == modes.current_device():
-        getattr(module_for("cuda"), name)(
-            (out, device, modes.current_stream(device), 0), *arguments
-        )
-    else:
-        with torch.cuda.device(device):
-            _call(name, out, *arguments)
+        return getattr(module_for("cpu"), name)((out, 0, 0, torch.get_num_threads()), *arguments)
+    if device == modes.current_device():
+        where = out, device, modes.current_stream(device), 0
+        return getattr(module_for("cuda"), name)(where, *arguments)
+    with torch.cuda.device(device):
+        return _call(name, out, *arguments)
 
 
 def sort(keys: Tensor, bits: int, sorted_keys: Tensor, order: Tensor) -> None:
     _call("sort", order, keys, bits, sorted_keys, order)
 
 
-def segment(sorted_keys: Tensor, offsets: Tensor, work: Tensor) -> None:
-    _call("segment", offsets, sorted_keys, (sorted_keys.shape[0], offsets, work))
+def group(sides: list[tuple[Any, ...]]) -> None:
+    """A side is its index, keys, order, other index, that one sorted, offsets and work list; see
+    csrc/common/group.h."""
+    _call("group", sides[0][5], sides)
+
+
+def copy_indices(indices: list[Tensor], copy: Tensor) -> list[int]:
+    """Fills the rows of `copy` from int32 or int64 vectors and matrices, and syncs. Gives each
+    row's largest value plus one, which is above `MOST_ROWS` if it has a negative one."""
+    return _call("copy_indices", copy, indices, copy)
+
+
+def add_loops(source: Tensor, target: Tensor, new_source: Tensor, new_target: Tensor) -> None:
+    _call("add_loops", source, source, target, new_source, new_target)
 
 
 def reduce(
@@ -94,8 +104,13 @@ def reduce(
     grouping: Groups,
     outs: list[Tensor],
     empty_bound: float = 0,
+    scale: Tensor | None = None,
+    start: Read | None = None,
 ) -> None:
-    _call("reduce", outs[0], FLOATS[outs[0].dtype], terms, reducer, grouping, empty_bound, outs)
+    out = outs[0]
+    _call(
+        "reduce", out, FLOATS[out.dtype], terms, reducer, grouping, empty_bound, outs, scale, start
+    )
 
 
 def map_edges(terms: Terms, dtype: torch.dtype, out: Tensor, summed: bool = False) -> None:

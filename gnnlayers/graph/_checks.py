@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import kernels, modes
+from gnnlayers._backend.modules import SERVED, why_unserved
 from gnnlayers._backend.op import Op, Tensors
 from gnnlayers.graph._cache import cached
 
@@ -92,6 +93,31 @@ def own_copy(index: Tensor) -> Tensor:
     return index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
 
 
+def _copy_by_kernel(indices: list[Tensor], rows: int) -> tuple[Tensor, list[int]] | None:
+    first = indices[0]
+    if first.device not in SERVED and why_unserved(first.device):
+        return None
+    for index in indices:
+        if index.element_size() < 4 or type(index) is not Tensor or not modes.has_storage(index):
+            return None
+    if modes.is_transformed():
+        return None
+    copy = kernels.empty(first, rows, first.shape[-1], dtype=torch.int32)
+    ends = kernels.copy_indices(indices, copy)
+    return (copy, ends) if max(ends) <= kernels.MOST_ROWS else None
+
+
+def copies_and_ranges(indices: list[Tensor]) -> tuple[Sequence[Tensor], list[tuple[int, int]]]:
+    """`own_copy` of each vector or matrix row, and bounds on its values for `check_range`."""
+    rows = sum([index.shape[0] if index.dim() == 2 else 1 for index in indices])
+    if (found := _copy_by_kernel(indices, rows)) is not None:
+        return found[0].unbind(), [(0, end - 1) for end in found[1]]
+    copies = [
+        own_copy(row) for index in indices for row in (index if index.dim() == 2 else [index])
+    ]
+    return copies, value_ranges(indices)
+
+
 class _Bound(NamedTuple):
     name: str
     bound: int
@@ -123,8 +149,9 @@ def checked_index(index: Tensor, name: str, bound: int) -> Tensor:
     """An int32 copy of a vector whose values must lie in [0, bound)."""
     if not modes.can_read(index):
         return _check_index([index], [], _Bound(name, bound))[0]
-    check_range(name, value_ranges([index])[0], bound)
-    return own_copy(index)
+    (copy,), (value_range,) = copies_and_ranges([index])
+    check_range(name, value_range, bound)
+    return copy
 
 
 def as_ids(

@@ -1,8 +1,9 @@
-"""The group kernel as ops: a stable sort, groups of an index, and (relation, node) pairs.
+"""The group kernel as ops: a stable sort, groups of an index, loops, and (relation, node) pairs.
 
 An index of -1 marks a dropped position. It sorts behind every group and belongs to none.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,10 @@ class _Groups(NamedTuple):
     groups: int
 
 
+def _offsets_and_work(index: Tensor, groups: int) -> list[Tensor]:
+    return [index.new_empty(groups + 1), index.new_empty(kernels.work_items(index, groups), 4)]
+
+
 class _Segment(Op[_Groups]):
     """Sorted int32 keys -> offsets, work list."""
 
@@ -51,13 +56,12 @@ class _Segment(Op[_Groups]):
 
     def allocate(self, values: Tensors, indices: Tensors, options: _Groups) -> list[Tensor]:
         (keys,) = values
-        items = kernels.work_items(keys.device, options.groups, keys.shape[0])
-        return [keys.new_empty(options.groups + 1), keys.new_empty(items, 4)]
+        return _offsets_and_work(keys, options.groups)
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Groups) -> list[Tensor]:
         (keys,) = values
         out = self.allocate(values, indices, options)
-        kernels.segment(keys, *out)
+        kernels.group([(keys, None, None, None, None, *out)])
         return out
 
     def reference(self, values: Tensors, indices: Tensors, options: _Groups) -> list[Tensor]:
@@ -67,7 +71,68 @@ class _Segment(Op[_Groups]):
         return [torch.searchsorted(ranks, groups, out_int32=True), keys.new_empty(0, 4)]
 
 
+class _Sides(NamedTuple):
+    groups: list[int]  # of the first index, and perhaps of the second
+
+
+class _Group(Op[_Sides]):
+    """One or two int32 indices -> for each that is grouped: its sorted keys, order, offsets and
+    work list, and the other index in that order."""
+
+    differentiable = False
+
+    def allocate(self, values: Tensors, indices: Tensors, options: _Sides) -> list[Tensor]:
+        index, outs = values[0], []
+        count = index.shape[0]
+        for groups in options.groups:
+            keys, order, *other = [kernels.empty(index, count) for _ in range(1 + len(values))]
+            outs += [keys, order, *_offsets_and_work(index, groups), *other]
+        return outs
+
+    def kernel(self, values: Tensors, indices: Tensors, options: _Sides) -> list[Tensor]:
+        outs, sides = self.allocate(values, indices, options), []
+        for i in range(len(options.groups)):
+            keys, order, offsets, work, *other = outs[5 * i : 5 * i + 5]
+            carried = (values[1 - i], other[0]) if other else (None, None)
+            sides.append((values[i], keys, order, *carried, offsets, work))
+        kernels.group(sides)
+        return outs
+
+    def reference(self, values: Tensors, indices: Tensors, options: _Sides) -> list[Tensor]:
+        outs = []
+        for i, groups in enumerate(options.groups):
+            keys, order = _sort.reference([values[i]], [], _Bound(max(groups, 1)))
+            outs += [keys, order, *_segment.reference([keys], [], _Groups(groups))]
+            outs += [values[1 - i][order]] if len(values) == 2 else []
+        return outs
+
+
+class _Loops(NamedTuple):
+    nodes: int
+
+
+class _AddLoops(Op[_Loops]):
+    """Sources and targets -> those with their loops dropped, and then a loop at each node."""
+
+    differentiable = False
+
+    def allocate(self, values: Tensors, indices: Tensors, options: _Loops) -> list[Tensor]:
+        return [kernels.empty(end, end.shape[0] + options.nodes) for end in values]
+
+    def kernel(self, values: Tensors, indices: Tensors, options: _Loops) -> list[Tensor]:
+        outs = self.allocate(values, indices, options)
+        kernels.add_loops(*values, *outs)
+        return outs
+
+    def reference(self, values: Tensors, indices: Tensors, options: _Loops) -> list[Tensor]:
+        loop = values[0] == values[1]
+        nodes = torch.arange(options.nodes, dtype=torch.int32, device=loop.device)
+        return [torch.cat([end.masked_fill(loop, -1), nodes]) for end in values]
+
+
 _sort = _Sort("sort", _Bound)
+_group = _Group("group", _Sides)
+_add_loops = _AddLoops("add_loops", _Loops)
 _segment = _Segment("segment", _Groups)
 
 
@@ -79,8 +144,22 @@ def sort(keys: Tensor, bound: int = 0) -> tuple[Tensor, Tensor]:
 
 def group(index: Tensor, groups: int) -> tuple[Tensor, Grouping]:
     """The sorted copy and the grouping of an int32 index."""
-    sorted_index, order = sort(index, groups)
-    return sorted_index, Grouping(order, *_segment([sorted_index], [], _Groups(groups)))
+    keys, *grouping = _group([index], [], _Sides([groups]))
+    return keys, Grouping(*grouping)
+
+
+def group_ends(
+    ends: list[Tensor], groups: list[int]
+) -> list[tuple[tuple[Tensor, Grouping], Tensor]]:
+    """For the first of two indices or for both: what `group` gives, and the other in that order."""
+    outs = _group(ends, [], _Sides(groups))
+    return [
+        ((outs[i], Grouping(*outs[i + 1 : i + 4])), outs[i + 4]) for i in range(0, len(outs), 5)
+    ]
+
+
+def add_loops(source: Tensor, target: Tensor, nodes: int) -> Sequence[Tensor]:
+    return _add_loops([source, target], [], _Loops(nodes))
 
 
 def group_sorted(index: Tensor, groups: int) -> tuple[Tensor, Grouping]:

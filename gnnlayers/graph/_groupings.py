@@ -12,10 +12,11 @@ from torch import Tensor
 
 from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.kernels import Grouping
-from gnnlayers.graph._group import Pairs, find_pairs, group, group_sorted
+from gnnlayers.graph._group import Pairs, add_loops, find_pairs, group, group_ends, group_sorted
 
 Part = TypeVar("Part")
 
+_OTHER_END = {"source": "target", "target": "source"}
 # The sides that the layers read in each grouping's order.
 _READ_WITH = {
     "target": ("source", "source_pair", "target_pair"),
@@ -108,22 +109,21 @@ class Groupings:
         """These edges with their loops dropped, and then a loop at each node of both ends."""
 
         def build() -> Groupings:
-            ends = {side: self.indices[side] for side in ("source", "target")}
-            sizes = {side: self.sizes[side] for side in ends}
-            count, loop = min(sizes["source"], sizes["target"]), ends["source"] == ends["target"]
-            nodes = torch.arange(count, dtype=torch.int32, device=loop.device)
-            return Groupings(
-                {side: torch.cat([end.masked_fill(loop, -1), nodes]) for side, end in ends.items()},
-                sizes,
-            )
+            sizes = {end: self.sizes[end] for end in _OTHER_END}
+            nodes = min(sizes["source"], sizes["target"])
+            source, target = add_loops(self.indices["source"], self.indices["target"], nodes)
+            return Groupings({"source": source, "target": target}, sizes)
 
         return self.part("loops", build).for_call()
 
     def part(self, name: str, build: Callable[[], Part]) -> Part:
         """What `build` makes of these edges, kept for as long as they are."""
         if name not in self.parts:
-            self.parts[name] = modes.outside_inference(build) if self._lasting else build()
+            self.parts[name] = self._built(build)
         return self.parts[name]
+
+    def _built(self, build: Callable[[], Part]) -> Part:
+        return modes.outside_inference(build) if self._lasting else build()
 
     def _found_pairs(self, end: str) -> tuple[Pairs, Tensor, Grouping]:
         return self.parts.get(f"{end}_pair") or self.part(
@@ -140,6 +140,20 @@ class Groupings:
             build = group_sorted if side in self.ordered[:1] else group
             return self.part(side, lambda: build(self.indices[side], self.sizes[side]))
         return self._found_pairs(side.removesuffix("_pair"))[1:]
+
+    def _group_ends(self, sides: Sequence[str]) -> None:
+        """Groups by the ends among `sides` in one launch, which also sorts each one's other end."""
+        ends = [
+            s
+            for s in sides
+            if s in _OTHER_END and s not in self.parts and s not in self.ordered[:1]
+        ]
+        if not ends or "target" not in self.indices:
+            return
+        indices = [self.indices[ends[0]], self.indices[_OTHER_END[ends[0]]]]
+        found = self._built(lambda: group_ends(indices, [self.sizes[end] for end in ends]))
+        for end, (grouped, other) in zip(ends, found, strict=True):
+            self.parts[end], self.parts[f"{_OTHER_END[end]} by {end}"] = grouped, other
 
     def _by_relation(self) -> tuple[Tensor, Grouping]:
         """A relation's edges are in their targets' order, so that a target's rows stay cached."""
@@ -190,6 +204,8 @@ class Groupings:
         return Edges(sizes, [mask, *tensors])
 
     def _layout(self, sides: dict[str, bool]) -> tuple[list[int], list[Any]]:
+        if "source" in sides and "target" in sides:
+            self._group_ends([side for side, grouped in sides.items() if grouped])
         tensors: list[Any] = []
         for side, grouped in sides.items():
             tensors.append(self._index(side))
@@ -204,6 +220,7 @@ class Groupings:
         if "loops" in sides:
             self.with_loops().prepare(["target", "source"])
             sides = [side for side in sides if side != "loops"]
+        self._group_ends(list(dict.fromkeys(sides)))
         for side in sides:
             self.grouped(side)
             for other in _READ_WITH[side]:

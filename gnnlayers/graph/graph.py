@@ -39,9 +39,8 @@ def _checked(tensors: list[Tensor], given: dict[str, Any], square: bool) -> Grou
             indices[side] = _checks.checked_index(index, _ARGUMENT_OF[side], given[side])
         return Groupings(indices, given)
 
-    with torch.inference_mode(False):
-        copies = [*_checks.own_copy(tensors[0]).unbind(), *map(_checks.own_copy, tensors[1:])]
-    ranges = dict(zip(given, _checks.value_ranges(tensors), strict=True))
+    copies, found = modes.outside_inference(lambda: _checks.copies_and_ranges(tensors))
+    ranges = dict(zip(given, found, strict=True))
     least = {side: high + 1 for side, (_, high) in ranges.items()}
     if square:
         least["source"] = least["target"] = max(least["source"], least["target"])

@@ -91,13 +91,10 @@ class LoopedAttentionConv(AttentionConv):
     """The two GATs, which give each node exactly one loop."""
 
     add_self_loops: bool
+    negative_slope: float
     fill_value: Any
     res: Any
     bias: Any
-
-    @staticmethod
-    def _wants_weights(flag: bool | None) -> bool:
-        return bool(flag) or (_FALSE_ASKS_TOO and flag is False)
 
     def _looped(
         self, neighbours: Neighbours, edge_attr: Tensor | None
@@ -123,18 +120,29 @@ class LoopedAttentionConv(AttentionConv):
 
     def _result(
         self,
-        attended: Attended,
+        score: str,
+        operands: Operands,
         pair: Pair,
         edge_index: Any,
         looped: Neighbours,
         dtype: torch.dtype,
-        with_weights: bool,
+        asked: bool | None,
     ) -> Any:
-        batch = pair[0].shape[:-2]
+        """`asked` is the call's `return_attention_weights`."""
+        with_weights = bool(asked) or (_FALSE_ASKS_TOO and asked is False)
+        batch, bias, value = pair[0].shape[:-2], self.bias, operands.value
+        if (
+            bias is not None
+            and bias.dtype == value.dtype
+            and (self.concat or self.heads == 1)
+            and not batch
+        ):
+            operands, bias = Operands(*operands[:5], bias.view(1, *value.shape[1:])), None
+        attended = self._attend(looped, score, operands, self.negative_slope, with_weights)
         out = self._joined(cast(attended.out, dtype), batch)
         if self.res is not None and pair[1] is not None:
             out = out + self.res(pair[1])
-        if (bias := self.bias) is not None:
+        if bias is not None:
             out = with_bias(out.add, bias, out)
         if not with_weights:
             return out

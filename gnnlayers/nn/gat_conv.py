@@ -80,10 +80,8 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
             ends = zip(projected, atts, strict=False)
             scores = [by_edge_or_node(self._dots(rows, att)) for rows, att in ends]
             operands = Operands(value, scores[0], None if target is None else scores[1], edge)
-
-        wanted = self._wants_weights(return_attention_weights)
-        attended = self._attend(neighbours, "additive", operands, self.negative_slope, wanted)
-        return self._result(attended, pair, edge_index, neighbours, atts[0].dtype, wanted)
+        rest = pair, edge_index, neighbours, atts[0].dtype, return_attention_weights
+        return self._result("additive", operands, *rest)
 
     def _dots(self, rows: Tensor, att: Tensor) -> Tensor:
         return (rows.unflatten(-1, (self.heads, self.out_channels)) * att[0]).sum(-1)

@@ -64,6 +64,5 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
         att = self.att.to(accumulator(rows[0].dtype))
         att = att.repeat(1, math.prod(batch), 1) if batch else att
         operands = Operands(rows[0], None, rows[-1], edge, att)
-        wanted = self._wants_weights(return_attention_weights)
-        attended = self._attend(neighbours, "gatv2", operands, self.negative_slope, wanted)
-        return self._result(attended, pair, edge_index, neighbours, self.att.dtype, wanted)
+        rest = pair, edge_index, neighbours, self.att.dtype, return_attention_weights
+        return self._result("gatv2", operands, *rest)

@@ -14,6 +14,7 @@ from gnnlayers.nn._adjacency import with_weights
 from gnnlayers.nn._linears import apply_linears
 from gnnlayers.nn._neighbour_conv import NeighbourConv, checked_weight, for_pyg
 from gnnlayers.ops._bias import with_bias
+from gnnlayers.ops._row_sum import row_sum
 
 __all__ = ["GCNConv"]
 
@@ -66,13 +67,19 @@ class GCNConv(NeighbourConv, torch_geometric.nn.GCNConv):
             # As in PyG, `improved` has no effect without edge weights, and a matrix's loops grow.
             fill = 2.0 if self.improved else 1.0
             neighbours, weight = neighbours.with_loops(weight, fill, adds=values is not None)
+        edges, reducer, bias = neighbours.edges(rows), self._reducer(), self.bias
         scale = neighbours.inverse_root_degree(weight, wide)
+        alike = rows is projected and rows.dtype == x.dtype == (x if bias is None else bias).dtype
+        if alike and neighbours.sums_rows(rows, reducer, weight):
+            return row_sum(
+                edges, rows, mean=reducer == "mean", before=scale, after=scale, start=bias
+            )
         # The target's factor is not negative, so it can follow any of the reducers.
-        out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight, scale))
+        out = self._nodes_back(neighbours.reduce(rows, reducer, weight, scale))
         scale = scale.to(x.dtype).view(-1, *[1] * (out.dim() - 1 - self.node_dim % out.dim()))
-        if self.bias is None:
+        if bias is None:
             return out * scale
-        return with_bias(lambda bias: bias.addcmul(out, scale), self.bias, out)
+        return with_bias(lambda bias: bias.addcmul(out, scale), bias, out)
 
     def _cached(self, x: Tensor, edge_index: Any, edge_weight: Any, dtype: torch.dtype) -> Any:
         """The normalised edges of the first call, in PyG's form, which its code may read too."""

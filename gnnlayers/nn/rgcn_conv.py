@@ -78,7 +78,16 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
             check_float("edge_mask", explained, (graph.num_edges,), device)
             edge_weight = explained if edge_weight is None else edge_weight * explained
 
-        out = self._aggregate(RelationalSum(graph, self._reducer(), edge_weight, reverse), source)
+        relations = RelationalSum(graph, self._reducer(), edge_weight, reverse)
+        if source is None or not source.is_floating_point():
+            out = self._of_ids(relations, source)
+        else:
+            weight, root = self._relation_weights(), self.root
+            rooted = source is target and root is not None
+            whole = relations.with_root(source, weight, root, self.bias) if rooted else None
+            if whole is not None:
+                return whole
+            out = relations.of_features(source, weight)
         if out.shape[0] < targets:  # a Graph of inferred size ends at its last edge's node
             out = torch.nn.functional.pad(out, (0, 0, 0, targets - out.shape[0]))
         return self._add_own(out.to(self.weight.dtype), target)
@@ -97,15 +106,15 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
                 raise ValueError("x must hold features: num_blocks does not support ids or None")
         return source, target
 
-    def _aggregate(self, relations: RelationalSum, source: Nodes) -> Tensor:
+    def _of_ids(self, relations: RelationalSum, ids: Tensor | None) -> Tensor:
         weight = self.weight
-        if source is None or not source.is_floating_point():
-            if source is not None:
-                source = grouped_index("x", source, (None,), weight.shape[1], weight.device)[0]
-            return relations.of_ids(source, weight, self.comp)
-        if self.comp is not None:
-            weight = (self.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
-        return relations.of_features(source, weight)
+        if ids is not None:
+            ids = grouped_index("x", ids, (None,), weight.shape[1], weight.device)[0]
+        return relations.of_ids(ids, weight, self.comp)
+
+    def _relation_weights(self) -> Tensor:
+        weight, comp = self.weight, self.comp
+        return weight if comp is None else (comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
 
     def _add_own(self, out: Tensor, target: Nodes) -> Tensor:
         root, bias = self.root, self.bias

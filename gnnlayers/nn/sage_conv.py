@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
@@ -22,7 +21,9 @@ from gnnlayers.nn._neighbour_conv import (
 from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._bias import with_bias
 from gnnlayers.ops._checks import autocast, check_factor
+from gnnlayers.ops._edges import wants_gradient
 from gnnlayers.ops._neighbours import Neighbours
+from gnnlayers.ops._row_sum import row_sum
 from gnnlayers.ops._typed import multiply_each
 
 __all__ = ["SAGEConv"]
@@ -89,17 +90,24 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         left, right, reducer = self.lin_l.weight, self.lin_r.weight, self._reducer()
         check_factor("x", x, (None, left.shape[1]), left)
         check_factor("x", target, (None, right.shape[1]), right)
-        bias, rows = self.lin_l.bias, target.shape[0]
-        # Narrowing first leaves the edges much less to carry.
-        narrows = reducer in ("sum", "mean") and 2 * x.shape[0] * left.shape[0] <= rows * x.shape[1]
-        # A compiled graph copies what `addmm_` adds to, so it gains nothing by working in place.
-        apart = x.is_cpu or torch.compiler.is_compiling()
-        if not narrows and apart and all(suits_typed_matmul(target, w) for w in (left, right)):
-            reduced = neighbours.reduce(x, reducer, weight)
-            out, own = multiply_each([(reduced, left.T, bias), (target, right.T, None)])
-            return out.add_(own)
-        # The root term comes first, so that a GPU is busy while the host groups a new graph.
-        out = with_bias(partial(functional.linear, target, right), bias, target)
-        if narrows:
-            return out.add_(neighbours.reduce(functional.linear(x, left), reducer, weight))
-        return out.addmm_(autocast(neighbours.reduce(x, reducer, weight)), autocast(left).T)
+        bias, typed = (
+            self.lin_l.bias,
+            suits_typed_matmul(target, left) and suits_typed_matmul(target, right),
+        )
+        # Multiplying first pays if the edges then carry much less. At equal widths it saves a pass
+        # and a tensor, unless it makes a gradient go back along the edges that had no need to.
+        carried, spared = x.shape[0] * left.shape[0], target.shape[0] * x.shape[1]
+        first = reducer in ("sum", "mean") and (
+            2 * carried <= spared or (carried <= spared and wants_gradient(x))
+        )
+        rows = x if first else autocast(neighbours.reduce(x, reducer, weight))
+        if typed:
+            out, own = multiply_each([(rows, left.T, None), (target, right.T, bias)])
+        else:
+            own = with_bias(partial(functional.linear, target, right), bias, target)
+            if not first:
+                return own.addmm_(rows, autocast(left).T)
+            out = functional.linear(x, left)
+        if first and neighbours.sums_rows(out, reducer, weight):
+            return row_sum(neighbours.edges(out), out, mean=reducer == "mean", start=own)
+        return own.add_(neighbours.reduce(out, reducer, weight) if first else out)

@@ -13,13 +13,13 @@ from gnnlayers._backend.op import Tensors
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops import _attend_reference as reference
 from gnnlayers.ops._attend_reference import SOURCE, TARGET, Operands
+from gnnlayers.ops._bias import column_sums
 from gnnlayers.ops._checks import cast
 from gnnlayers.ops._dropout import draw_seed, dropped, threshold_and_scale
 from gnnlayers.ops._message import EDGE
 
 # Of the kernel. Wider heads take the reference's way, which runs on other kernels.
 _WIDEST_HEAD, _WIDEST_LEAN_HEAD = 256, 128
-_FEW_VALUES = 1 << 20  # below this, a temporary costs less than the host time of our own kernel
 
 
 class _Options(NamedTuple):
@@ -31,17 +31,6 @@ class _Options(NamedTuple):
 
 def _projects(values: Tensors, options: _Options) -> bool:
     return options.score == "additive" and values[4] is not None
-
-
-def _project(value: Tensor, att: Tensor, out: Tensor) -> tuple[Tensor, ...]:
-    """Both ends' scalars, which are the values' dot products with `att`."""
-    if value.numel() < _FEW_VALUES:
-        return torch.sum(value * att.unsqueeze(1), 3, out=out).unbind()
-    factors = cast(att, value.dtype).expand(value.shape[0], -1, -1, -1).unbind(1)
-    for scalars, factor in zip(ends := out.unbind(), factors, strict=True):
-        reads: list[Any] = [(value, None), None, None, (factor, None)]
-        kernels.map_edges((reads, "copy", "", None, value.shape[1:]), value.dtype, scalars, True)
-    return ends
 
 
 def _run(step: str, values: list[Any], indices: Tensors, options: _Options, outs: Any) -> None:
@@ -66,11 +55,9 @@ class _Attend(FusedOp[_Options]):
         return outs
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
-        outs, (value, source, target, edge, att) = self.allocate(values, indices, options), values
-        if _projects(values, options):
-            source, target = _project(value, att, outs[2])
-        given = [value, source, target, edge, None, att]
-        _run("forward", given, indices, options, [outs[0], outs[1], *[None] * 6])
+        outs = self.allocate(values, indices, options)
+        given, scalars = [*values[:4], None, *values[4:]], outs[2] if len(outs) > 2 else None
+        _run("forward", given, indices, options, [outs[0], outs[1], scalars, *[None] * 6])
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
@@ -78,7 +65,8 @@ class _Attend(FusedOp[_Options]):
         weights = reference.weights_of(edges, options.score, operands, options.factor)
         edge = operands.edge if options.score == "dot" else None
         weights = dropped(weights, indices[0], options.dropout)
-        return [reference.weighted(edges, weights, operands.value, edge)]
+        out = reference.weighted(edges, weights, operands.value, edge)
+        return [out if operands.bias is None else out + operands.bias]
 
     def keep(self, values: Tensors, outputs: Tensors, needs: Any, options: _Options) -> Tensors:
         return [*values, *outputs[1:]]
@@ -86,21 +74,25 @@ class _Attend(FusedOp[_Options]):
     def gradients(
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
     ) -> None:
-        (value, source, target, edge, att, normalisers, *scalars), outs = values, list(outs)
+        (value, source, target, edge, att, _, normalisers, *scalars), (*outs, by_bias) = (
+            values,
+            outs,
+        )
         by_source = any(out is not None for out in (*outs[:2], *outs[3:]))
         if scalars:
-            source, target = scalars[0].unbind()
-            outs[2] = torch.empty_like(target)
+            outs[2] = normalisers.new_empty(normalisers.shape[:2])
         if outs[3] is not None:
             outs[3].zero_()  # for the edges that count for nothing
         if grad.stride(2) != 1:
             grad = grad.contiguous()  # once, where both steps would
         summaries = kernels.empty(normalisers, *normalisers.shape[:2], 4)
-        given = [value, source, target, edge, grad, att]
-        outs = [None, normalisers, summaries, *outs]
+        given = [value, source, target, edge, grad, att, None]
+        outs = [None, normalisers, scalars[0] if scalars else None, summaries, *outs]
         _run("target gradient", given, indices, options, outs)
         if by_source:
             _run("source gradient", given, indices, options, outs)
+        if by_bias is not None:
+            column_sums(grad.flatten(1), by_bias.view(-1))
 
 
 _attend = _Attend("attend", _Options)
@@ -161,4 +153,5 @@ def attend(
     weights = reference.weights_of(edges, score, operands, factor)
     applied = dropped(weights, draw_seed(dropout, value.device), dropout)
     edge = operands.edge if score == "dot" and added is None else added
-    return Attended(reference.weighted(edges, applied, value, edge, reducer), weights, applied)
+    out = reference.weighted(edges, applied, value, edge, reducer)
+    return Attended(out if operands.bias is None else out + operands.bias, weights, applied)

@@ -31,6 +31,7 @@ class Operands(NamedTuple):
     target: Any = None
     edge: Any = None
     att: Any = None
+    bias: Any = None  # [1, H, C] like the values, to add to the result
 
 
 def _plus(rows: Tensor, other: Tensor | None, side: int = EDGE) -> Message:
@@ -40,7 +41,7 @@ def _plus(rows: Tensor, other: Tensor | None, side: int = EDGE) -> Message:
 
 
 def _scores(edges: Edges, score: str, operands: Operands, factor: float) -> Tensor:
-    value, source, target, edge, att = operands
+    value, source, target, edge, att, _ = operands
     if score == "dot":
         return dot_edges(edges, _plus(source, edge), Operand(target, TARGET)) * factor
     if score == "additive":

@@ -15,6 +15,13 @@ from gnnlayers.ops._edges import wants_gradient
 _LEAST_ELEMENTS = 1 << 22  # below this, the extra host time is the larger cost
 
 
+def column_sums(grad: Tensor, out: Tensor | None = None) -> Tensor:
+    if modes.may_reach(grad.numel(), _LEAST_ELEMENTS):
+        with torch.autocast(grad.device.type, enabled=False):
+            return torch.mv(grad.T, grad.new_ones(grad.shape[0]), out=out)
+    return torch.sum(grad, 0, out=out)
+
+
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, bias: Tensor) -> Tensor:
@@ -23,7 +30,7 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.T @ grad.new_ones(grad.shape[0])
+        return grad, column_sums(grad)
 
 
 _attach = modes.bare_apply(_Attach)

@@ -10,6 +10,7 @@ from gnnlayers.graph._groupings import Edges, Groupings
 from gnnlayers.ops._broadcast import broadcast, flat_rows
 from gnnlayers.ops._edges import reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._row_sum import row_sum
 
 _TARGET, _SOURCE = 1, 2
 
@@ -34,8 +35,17 @@ class Neighbours:
     def edges(self, *on_sources: Tensor | None) -> Edges:
         """With the targets as side 1 and the sources as side 2, which is grouped if any of these
         tensors wants a gradient."""
-        grouped = any(tensor is not None and wants_gradient(tensor) for tensor in on_sources)
+        grouped = False
+        for tensor in on_sources:
+            grouped = grouped or (tensor is not None and wants_gradient(tensor))
         return self._groupings.edges({self._target: True, self._source: grouped}, self._mask)
+
+    @staticmethod
+    def sums_rows(x: Tensor, reducer: str, edge_weight: Tensor | None) -> bool:
+        """Whether `row_sum` computes this reduction."""
+        return (
+            edge_weight is None and reducer in ("sum", "mean") and x.dim() == 2 and x.shape[1] > 0
+        )
 
     def reduce(
         self,
@@ -46,6 +56,8 @@ class Neighbours:
     ) -> Tensor:
         """Of `edge_weight[e] * source_weight[j] * x[j]`."""
         edges, weight, side = self.edges(x), edge_weight, EDGE
+        if source_weight is None and self.sums_rows(x, reducer, edge_weight):
+            return row_sum(edges, x, mean=reducer == "mean")
         if source_weight is not None and edge_weight is not None:
             factors = Operand(edge_weight[:, None], EDGE), Operand(source_weight[:, None], _SOURCE)
             weight = reduce_edges(
@@ -119,7 +131,7 @@ class Neighbours:
         if weight is None and self._mask is None:
             offsets = groupings.grouped(self._target)[1].offsets
             name = f"{self._target} roots " + ("64" if dtype == torch.float64 else "32")
-            return groupings.part(name, lambda: _inverse_root(offsets.diff().to(dtype)))
+            return groupings.part(name, lambda: offsets.diff().to(dtype).rsqrt_().nan_to_num_(0, 0))
         if weight is None:
             weight = groupings.indices["source"].new_ones(1, dtype=dtype).expand(self.num_edges)
         message = Message("copy", Operand(weight[:, None], EDGE))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import Grouping, accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.graph._cache import cached
@@ -11,6 +12,7 @@ from gnnlayers.graph._groupings import Groupings
 from gnnlayers.ops._checks import autocast
 from gnnlayers.ops._edges import gather_rows, reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._rooted import rooted_relations
 from gnnlayers.ops._typed import Rows, typed_matmul
 
 
@@ -68,14 +70,43 @@ class RelationalSum:
         x, weight = self._cut(x, self._source), self._cut(autocast(weight), "relation")
         if self._linear:
             x = autocast(x)  # an extreme is still chosen in x's own precision
-        if self._linear and 2 * weight.shape[-1] <= weight.shape[-2]:
-            # Narrowing first leaves the edges much less to carry.
+        if self._narrows(weight):
             narrow = pair_products(self._groupings, self._source, x, weight)
             return self._reduce(narrow, self._source_pair, self._target)
         reduced = autocast(self._reduce(x, self._source, self._target_pair))
         ptr = self._groupings.pairs(self._target).ptr
         return typed_matmul(
             reduced, ptr, weight, scatter=_nodes_of_pairs(self._groupings, self._target)
+        )
+
+    def _narrows(self, weight: Tensor) -> bool:
+        """Whether multiplying first leaves the edges much less to carry."""
+        return self._linear and 2 * weight.shape[-1] <= weight.shape[-2]
+
+    def with_root(
+        self, x: Tensor, weight: Tensor, root: Tensor, bias: Tensor | None
+    ) -> Tensor | None:
+        """`of_features(x, weight) + x @ root + bias` in one op; None for an unusual call."""
+        groupings, sizes = self._groupings, self._groupings.sizes
+        if not (
+            self._linear
+            and self._edge_weight is None
+            and not self._narrows(weight)
+            and not modes.any_autocast()
+            and sizes["source"] == sizes["target"] == x.shape[0]
+            and x.dtype == root.dtype == (x if bias is None else bias).dtype
+            and root.numel() > 0
+        ):
+            return None
+        edges = groupings.edges(
+            {self._target_pair: True, self._source: wants_gradient(x)}, self._mask
+        )
+        return rooted_relations(
+            [x, self._cut(weight, "relation"), root, bias],
+            edges,
+            self._shares(x) if self._reducer == "mean" else None,
+            groupings.pairs(self._target).ptr,
+            _nodes_of_pairs(groupings, self._target),
         )
 
     def of_ids(self, ids: Tensor | None, weight: Tensor, comp: Tensor | None) -> Tensor:

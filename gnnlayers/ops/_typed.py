@@ -45,6 +45,14 @@ def _positions(x: Tensor, indices: Tensors) -> int:
     return (x if indices[0] is None else indices[0]).shape[0]
 
 
+def sum_terms(terms: Tensor, grouping: Tensors, out: Tensor, start: Tensor | None = None) -> None:
+    """Writes the sum of each group's rows, and of its row of `start`."""
+    order, offsets, work = grouping
+    message: kernels.Terms = [(terms, order), None, None, None], "copy", "", None, terms.shape[1:]
+    first = None if start is None else (start, None)
+    kernels.reduce(message, "sum", (terms.shape[0], offsets, work, None), [out], 0, None, first)
+
+
 class _ProductOptions(NamedTuple):
     rows: int  # of the output, if it is scattered
 
@@ -74,9 +82,7 @@ class _Products(Op[_ProductOptions]):
         x, weight, bias, ptr = values
         terms = kernels.empty(x, order.shape[0], outs[0].shape[1])
         kernels.typed_matmul([(x, gather, terms, None, weight, bias)], ptr)
-        rows, grouping = (terms, order), (terms.shape[0], indices[6], indices[7], None)
-        message: kernels.Terms = [rows, None, None, None], "copy", "", None, terms.shape[1:]
-        kernels.reduce(message, "sum", grouping, outs)
+        sum_terms(terms, indices[5:8], outs[0])
         return outs
 
     def reference(

@@ -40,7 +40,7 @@ def _attend(
 ) -> Any:
     """`names` are those of the arguments that give the size, and of the edges' own."""
     check_rate(dropout)
-    value, source, target, edge, att = operands
+    value, source, target, edge, att, _ = operands
     targets = stated_size(graph)[1] if target is None else target.shape[0]
     size = value.shape[0], value.shape[0] if targets is None else targets
     neighbours = Neighbours(*plain_graph("graph", graph, size, value.device, of=names[0]), False)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import gnnlayers
-from gnnlayers.graph import _cache, _group
+from gnnlayers._backend import kernels
+from gnnlayers.graph import _cache
 from gnnlayers.nn import RGCNConv
 from gnnlayers.ops import segment_matmul
 
@@ -24,8 +25,8 @@ def x(device):
 
 @pytest.fixture
 def sorts(monkeypatch):
-    calls, sort = [], _group.sort
-    monkeypatch.setattr(_group, "sort", lambda *args: calls.append(1) or sort(*args))
+    calls, group = [], kernels.group
+    monkeypatch.setattr(kernels, "group", lambda *args: calls.append(1) or group(*args))
     return calls
 
 

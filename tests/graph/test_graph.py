@@ -4,12 +4,9 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch_geometric import EdgeIndex
 
 from gnnlayers import Graph
-from gnnlayers.graph._group import find_pairs, group
 
 from support import awkward_graph
 
@@ -84,32 +81,3 @@ BAD_CALLS = {
 def test_bad_input_names_the_argument(device, message):
     with pytest.raises((ValueError, TypeError), match=message):
         BAD_CALLS[message](torch.tensor([[0, 1], [1, 2]], device=device))
-
-
-@given(st.lists(st.sampled_from([0, 1, 255, 256, 257, 600, 1024]), min_size=1, max_size=8))
-def test_a_grouping_lists_each_position_once(device, counts):
-    """The first count is of dropped positions."""
-    groups = len(counts) - 1
-    index = torch.arange(-1, groups).repeat_interleave(torch.tensor(counts))
-    index = index[torch.randperm(len(index))].int()
-    _, (order, offsets, work) = group(index.to(device), groups)
-    offsets = offsets.tolist()
-    for g in range(groups):
-        assert order[offsets[g] : offsets[g + 1]].tolist() == (index == g).nonzero()[:, 0].tolist()
-    if device == "cuda":
-        chunks = [c for c in work[: (len(work) + groups) // 2].tolist() if c[0] >= 0]
-        covered = sorted((g, p) for g, begin, end, _ in chunks for p in range(begin, end))
-        assert covered == [(g, p) for g in range(groups) for p in range(*offsets[g : g + 2])]
-        steps = [max(end - begin - 1, 0) // 4 for _, begin, end, _ in chunks]
-        assert steps == sorted(steps, reverse=True)
-
-
-@pytest.mark.parametrize("nodes", [5, 2**30])
-@given(edges=st.lists(st.tuples(st.integers(-1, 3), st.integers(-1, 4)), max_size=30))
-def test_pairs_are_distinct_and_sorted(device, nodes, edges):
-    relation, node = torch.tensor(edges, dtype=torch.int32, device=device).view(-1, 2).T
-    pairs = find_pairs(node, nodes, relation, 4)[0]
-    expected = sorted({edge for edge in edges if min(edge) >= 0})
-    assert list(zip(pairs.relation.tolist(), pairs.node.tolist(), strict=True)) == expected
-    assert pairs.of_edge.tolist() == [expected.index(e) if min(e) >= 0 else -1 for e in edges]
-    assert pairs.ptr.tolist() == [sum(r < bound for r, _ in expected) for bound in range(5)]

@@ -199,8 +199,7 @@ def test_many_rows_go_through_the_typed_matmul(device, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_many_values_get_their_scores_from_the_map_kernel(device, dtype, monkeypatch):
-    monkeypatch.setattr("gnnlayers.ops._attend._FEW_VALUES", 0)
+def test_the_kernel_takes_gats_scores_from_the_values(device, dtype):
     given = double(41, 8, device=device), awkward_graph(device, hub=30)[0]
     assert_same(*(results(conv, *given) for conv in layers("GATConv", device)))
     assert_near_float64(layers("GATConv", device, negative_slope=0.9)[0], dtype, *given)

@@ -259,9 +259,14 @@ def test_the_bias_gradient_of_many_rows(device, name, monkeypatch):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_sage_on_many_rows_matches_pyg(bias):
-    edge_index, x = torch.randint(20_000, (2, 50_000)), leaf(20_000, 8, device="cpu")
-    ours, stock = both("SAGEConv", "cpu", bias=bias)
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+@pytest.mark.parametrize("out", [6, 12])
+def test_sage_on_many_rows_matches_pyg(device, bias, aggr, out):
+    edge_index, x = (
+        torch.randint(20_000, (2, 50_000), device=device),
+        leaf(20_000, 8, device=device),
+    )
+    ours, stock = both("SAGEConv", device, bias=bias, aggr=aggr, out=out)
     expected = results(stock.double(), x.double(), edge_index)
     for actual, right in zip(results(ours, x, edge_index), expected, strict=True):
         assert_near(actual, right, slack=10)  # a bias's gradient is a sum that nearly cancels

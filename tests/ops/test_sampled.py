@@ -43,10 +43,10 @@ def test_a_divisor_that_no_index_names_may_be_zero(device):
 
 def test_the_rows_of_one_edge_index_are_sorted_once(device):
     edge_index, x = torch.randint(5, (2, 30), device=device), leaf(5, 3, device=device)
-    with mock.patch.object(kernels, "sort", wraps=kernels.sort) as sort:
+    with mock.patch.object(kernels, "group", wraps=kernels.group) as group:
         for _ in range(3):
             ops.sampled_sub(x, x, edge_index[0], edge_index[1])
-        assert sort.call_count == 2
+        assert group.call_count == 1
     for _ in range(2):
         for a, b in ((0, 1), (1, 0), (1, 1)):
             out = ops.sampled_sub(x, 2 * x, edge_index[a], edge_index[b])

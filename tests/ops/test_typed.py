@@ -30,8 +30,8 @@ def test_heads_with_gathered_and_summed_rows(device, dtype, heads, k, n):
     )
 
 
-def ones_through(ptr, rows, device):
-    shapes = (rows, 32), (len(ptr) - 1, 32, 32), (len(ptr) - 1, 32)
+def ones_through(ptr, rows, width, device):
+    shapes = (rows, width), (len(ptr) - 1, width, width), (len(ptr) - 1, width)
     inputs = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
     poison(device)
     out = typed_matmul(inputs[0], torch.tensor(ptr, device=device), *inputs[1:])
@@ -39,20 +39,22 @@ def ones_through(ptr, rows, device):
     return out, *torch.autograd.grad(out.sum(), inputs)
 
 
-def test_rows_that_ptr_leaves_out_are_zero(device):
-    out, grad_x, grad_weight, grad_bias = ones_through([1, 3, 6], 64, device)
-    assert out.unique(dim=1).flatten().tolist() == [0] + [33] * 5 + [0] * 58
-    assert grad_x.unique(dim=1).flatten().tolist() == [0] + [32] * 5 + [0] * 58
+@pytest.mark.parametrize("width", [32, 128])
+def test_rows_that_ptr_leaves_out_are_zero(device, width):
+    out, grad_x, grad_weight, grad_bias = ones_through([1, 3, 6], 64, width, device)
+    assert out.unique(dim=1).flatten().tolist() == [0] + [width + 1] * 5 + [0] * 58
+    assert grad_x.unique(dim=1).flatten().tolist() == [0] + [width] * 5 + [0] * 58
     assert grad_weight.flatten(1).unique(dim=1).tolist() == [[2], [3]]
     assert grad_bias.unique(dim=1).tolist() == [[2], [3]]
 
 
+@pytest.mark.parametrize("width", [32, 128])
 @given(
     st.lists(st.integers(-50, 9000) | st.sampled_from([-(2**40), 2**40]), min_size=2, max_size=9)
 )
-def test_any_ptr_writes_every_element_and_stays_in_bounds(device, ptr):
-    out, grad_x, *sums = ones_through(ptr, 8000, device)
-    assert set(out.unique().tolist()) <= {0, 33}
-    assert set(grad_x.unique().tolist()) <= {0, 32}
+def test_any_ptr_writes_every_element_and_stays_in_bounds(device, width, ptr):
+    out, grad_x, *sums = ones_through(ptr, 8000, width, device)
+    assert set(out.unique().tolist()) <= {0, width + 1}
+    assert set(grad_x.unique().tolist()) <= {0, width}
     for grad in sums:
         assert ((grad >= 0) & (grad == grad.round())).all()

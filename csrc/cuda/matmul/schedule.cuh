@@ -2,8 +2,6 @@
 // finds its rows in `ptr` by itself.
 #pragma once
 
-#include <atomic>
-
 #include "common/matmul.h"
 #include "cuda/runtime.cuh"
 
@@ -54,25 +52,6 @@ Batch schedule(const MatmulProblem* problems, int count, int resident, int tile_
 __device__ inline void prefetch_ptr(const Segments& segments) {
   const int64_t at = threadIdx.x * 32, bytes = (segments.count + int64_t{1}) << (2 + segments.wide);
   if (segments.ptr && at < bytes) prefetch(static_cast<const char*>(segments.ptr) + at);
-}
-
-// How many blocks of kKernel the device runs at once; 0 if one needs more shared memory than it
-// has.
-template <auto kKernel>
-int resident_blocks(int threads, int shared_bytes, int device) {
-  constexpr int kRemembered = 64;
-  static std::atomic<int> known[kRemembered];  // the answer plus one
-  if (device < kRemembered && known[device]) return known[device] - 1;
-
-  int most_bytes, processors, each = 0;
-  check(cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  if (shared_bytes <= most_bytes) {
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, threads, shared_bytes));
-  }
-  if (device < kRemembered) known[device] = each * processors + 1;
-  return each * processors;
 }
 
 }  // namespace gnnlayers::cuda

@@ -1,0 +1,104 @@
+"""R-GCN's usual call as one op, which adds the root term and its gradient inside the sums:
+
+    out[i] = x[i] @ root + bias + sum over r of (share[i, r] * sum of x[j]) @ weight[r]
+
+Arguments are already checked.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import kernels
+from gnnlayers._backend.fused import FusedOp
+from gnnlayers._backend.kernels import Grouping
+from gnnlayers._backend.op import Tensors
+from gnnlayers.graph._groupings import Edges
+from gnnlayers.ops._row_sum import row_sum, write_row_sum
+from gnnlayers.ops._typed import Rows, sum_terms, typed_matmul
+
+_PAIR, _SOURCE = 1, 2
+
+
+class _Options(NamedTuple):
+    sizes: list[int]
+
+
+def _product(
+    x: Tensor,
+    weight: Tensor,
+    width: int,
+    bias: Tensor | None = None,
+    ptr: Tensor | None = None,
+    gather: Tensor | None = None,
+) -> Tensor:
+    out = kernels.empty(x, (x if gather is None else gather).shape[0], width)
+    kernels.typed_matmul([(x, gather, out, None, weight, bias)], ptr)
+    return out
+
+
+class _Rooted(FusedOp[_Options]):
+    """values: x, weight, root and bias. indices: the pairs' shares, `ptr`, nodes and grouping by
+    node, then the edges'. Outputs: the result, and the pairs' sums."""
+
+    def allocate(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
+        x, (nodes, width) = values[0], values[0].shape
+        return [
+            kernels.empty(x, nodes, values[2].shape[1]),
+            kernels.empty(x, options.sizes[_PAIR], width),
+        ]
+
+    def kernel(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
+        x, weight, root, bias = values
+        out, sums = self.allocate(values, indices, options)
+        write_row_sum(Edges(options.sizes, indices[6:]), _PAIR, x, None, indices[0], None, [sums])
+        width = out.shape[1]
+        terms = _product(sums, weight, width, ptr=indices[1])
+        sum_terms(terms, indices[3:6], out, _product(x, root, width, bias))
+        return [out, sums]
+
+    def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
+        x, weight, root, bias = values
+        sums = row_sum(Edges(options.sizes, indices[6:]), x, after=indices[0])
+        scatter = Rows(indices[2], x.shape[0], Grouping(*indices[3:6]))
+        own = x @ root if bias is None else torch.addmm(bias, x, root)
+        return [own + typed_matmul(sums, indices[1], weight, scatter=scatter)]
+
+    def keep(
+        self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: _Options
+    ) -> Tensors:
+        return [*values, outputs[1] if needs[1] else None]
+
+    def gradients(
+        self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
+    ) -> None:
+        (x, weight, root, _, sums), (shares, ptr, node) = values, indices[:3]
+        if grad.stride(1) != 1:
+            grad = grad.contiguous()  # once, where every kernel would
+        if outs[1] is not None:
+            kernels.weight_gradient([(sums, None, grad, node, outs[1], None)], ptr)
+        if outs[2] is not None or outs[3] is not None:
+            by_root = kernels.empty(root, *root.shape) if outs[2] is None else outs[2]
+            kernels.weight_gradient([(x, None, grad, None, by_root, outs[3])], None)
+        if outs[0] is not None:
+            width, edges = x.shape[1], Edges(options.sizes, indices[6:])
+            by_sums, own = (
+                _product(grad, weight.mT, width, None, ptr, node),
+                _product(grad, root.T, width),
+            )
+            write_row_sum(edges, _SOURCE, by_sums, shares, None, own, [outs[0]])
+
+
+_rooted = _Rooted("rooted_relations", _Options)
+
+
+def rooted_relations(
+    values: Tensors, edges: Edges, shares: Tensor | None, ptr: Tensor, nodes: Rows
+) -> Tensor:
+    """`values` are x, weight, root and bias. `edges` have the (target, relation) pairs as side 1
+    and the sources as side 2, and `nodes` are those pairs' targets."""
+    assert nodes.grouping is not None
+    indices = [shares, ptr, nodes.rows, *nodes.grouping, *edges.tensors]
+    return _rooted(values, indices, _Options(edges.sizes))[0]
