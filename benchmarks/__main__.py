@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 import re
 import sys
 from pathlib import Path
@@ -10,18 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import harness
+from benchmarks import goals, harness, machine
 from benchmarks.cases import CASES
-from gnnlayers._backend.modules import describe_builds
-from gnnlayers._info import versions
-
-
-def _device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return model[1] if model else platform.machine()
 
 
 def _summary(name: str, row: dict[str, Any]) -> str:
@@ -30,6 +19,19 @@ def _summary(name: str, row: dict[str, Any]) -> str:
     verdict = "" if row.get("agrees", True) else f"  DISAGREES by {row['error']:.1e}"
     memory = "" if row["peak_mib"] is None else f"{row['peak_mib']:>9.0f} MiB"
     return f"  {name:<18}{row['ms']:>11.3f} ms{memory}{verdict}"
+
+
+def _rank(results: list[dict[str, Any]]) -> None:
+    gaps = {
+        case["case"]: case["results"][harness.OURS]["ms"] / case["goal_ms"]
+        for case in results
+        if case["goal_ms"]
+    }
+    if gaps:
+        near = sum(gap <= goals.NEAR for gap in gaps.values())
+        print(f"\n{near} of {len(gaps)} cases take at most {goals.NEAR} times their goal:")
+    for name in sorted(gaps, key=lambda name: -gaps[name]):
+        print(f"{gaps[name]:>7.2f}  {name}")
 
 
 def main() -> None:
@@ -51,16 +53,15 @@ def main() -> None:
         parser.error(f"--cases matches none of: {', '.join(case.name for case in CASES)}")
 
     results: list[dict[str, Any]] = []
-    report = {"device": _device_name(device), **versions(), **describe_builds(), "cases": results}
+    report = {**machine.describe(device), "ceilings": machine.ceilings(device), "cases": results}
     for case in cases:
-        results.append(harness.run(case, device, re.compile(args.peers), args.seconds))
-        print(
-            case.name,
-            *(_summary(*row) for row in results[-1]["results"].items()),
-            sep="\n",
-            flush=True,
-        )
-        args.output.write_text(json.dumps(report, indent=2) + "\n")
+        results.append(found := harness.run(case, device, re.compile(args.peers), args.seconds))
+        found["goal_ms"] = goals.goal_ms(found, device.type, report["device"])
+        share = found["floor_ms"] / found["results"][harness.OURS]["ms"]
+        print(f"{case.name}: floor {found['floor_ms']:.3f} ms, {share:.0%} of our time")
+        print(*(_summary(*row) for row in found["results"].items()), sep="\n", flush=True)
+        args.output.write_text(json.dumps(report, indent=1) + "\n")
+    _rank(results)
     if not all(row.get("agrees", True) for case in results for row in case["results"].values()):
         sys.exit("some results disagree")
 

@@ -1,7 +1,9 @@
-"""Seeded inputs with the sizes and the skew of public data sets, and none of their locality."""
+"""Seeded inputs. Those named after public data sets have their sizes and skew, but no locality."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +65,52 @@ def graph(name: str, device: torch.device) -> TypedEdges:
     ranks = _sample(_shares(nodes, _exponent_for(nodes, degree / edges)), 2 * edges, generator)
     edge_type = _sample(_shares(relations, 1), edges, generator)
     return TypedEdges(names[ranks].view(2, edges), edge_type, nodes, relations)
+
+
+def _both_ways(source: Tensor, target: Tensor, nodes: int) -> TypedEdges:
+    """With four random types, and four for the reverse edges."""
+    types = torch.randint(4, source.shape, device=source.device)
+    ends = torch.stack([torch.cat([source, target]), torch.cat([target, source])])
+    return TypedEdges(ends, torch.cat([types, types + 4]), nodes, 8)
+
+
+def _hub(nodes: int, device: torch.device) -> TypedEdges:
+    leaves = torch.arange(1, nodes, device=device)
+    return _both_ways(leaves, torch.zeros_like(leaves), nodes)
+
+
+def _ring(nodes: int, device: torch.device) -> TypedEdges:
+    order = torch.randperm(nodes, device=device)
+    return _both_ways(order, order.roll(1), nodes)
+
+
+def _molecules(_: int, device: torch.device) -> TypedEdges:
+    """A thousand chains of 10 to 40 atoms, in which every ninth atom closes a ring."""
+    sizes = torch.randint(10, 41, (1000,), device=device)
+    atoms = torch.arange(int(sizes.sum()), device=device)
+    place = atoms - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
+    chained, closing = atoms[place > 0], atoms[place % 9 == 8]
+    bonded, order = torch.cat([chained, closing]).sort(stable=True)
+    return _both_ways(bonded, torch.cat([chained - 1, closing - 5])[order], len(atoms))
+
+
+SHAPES = {"hub": _hub, "degree2": _ring, "molecules": _molecules}
+
+
+def read(path: Path, device: torch.device) -> TypedEdges:
+    """A NumPy archive's `edge_index`, or a file of triples; with the reverse edges."""
+    if path.suffix == ".npz":
+        source, target = torch.from_numpy(np.load(path)["edge_index"]).to(device, torch.long)
+        return _both_ways(source, target, int(max(source.max(), target.max())) + 1)
+    from gnnlayers.train import read_triples
+
+    heads, relations, tails = np.array(read_triples(path)).T
+    names, ends = np.unique(np.concatenate([heads, tails]), return_inverse=True)
+    kinds, types = np.unique(relations, return_inverse=True)
+    edge_index = torch.from_numpy(ends).view(2, -1)
+    edge_index = torch.cat([edge_index, edge_index.flip(0)], 1).to(device)
+    edge_type = torch.from_numpy(np.concatenate([types, types + len(kinds)])).to(device)
+    return TypedEdges(edge_index, edge_type, len(names), 2 * len(kinds))
 
 
 def row_types(name: str) -> tuple[Tensor, Tensor]:

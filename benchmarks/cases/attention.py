@@ -9,8 +9,17 @@ from torch.nn.functional import leaky_relu
 from torch_geometric.utils import softmax
 
 from benchmarks import inputs
-from benchmarks.cases.layers import layer_contest, layer_pair, minibatch, untyped
+from benchmarks.cases.layers import (
+    layer_contest,
+    layer_pair,
+    layer_work,
+    minibatch,
+    pairs_of,
+    untyped,
+)
 from benchmarks.harness import OURS, Case, Contest, training_step
+from benchmarks.machine import work_of
+from benchmarks.timing import MIB
 from gnnlayers import Graph, ops
 
 _HEADS, _WIDTH = 4, 32
@@ -45,7 +54,9 @@ def _op(score: str, name: str, device: torch.device) -> Contest:
     }
     upstream = torch.randn_like(leaves[0])
     steps = {name: training_step(forward, leaves, upstream) for name, forward in forwards.items()}
-    return Contest(steps, facts={"graph_mib": graph.nbytes / 2**20})
+    gathers = 6 if score == "dot" else 4
+    work = work_of(*leaves, upstream, edges=graph.num_edges, gathers=gathers, row=_HEADS * _WIDTH)
+    return Contest(steps, work, facts={"graph_mib": graph.nbytes / MIB})
 
 
 def _layer(layer: str, name: str, heads: int, device: torch.device, **options: Any) -> Contest:
@@ -76,7 +87,11 @@ def _hgt(name: str, device: torch.device) -> Contest:
         {
             name: training_step(partial(forward, conv), [x, *conv.parameters()], upstream)
             for name, conv in ((OURS, ours), ("PyG", stock))
-        }
+        },
+        # The keys, queries and values have one matrix between them.
+        layer_work(
+            ours, x, len(edges.edge_type), 3 * x.numel() * 128 + 2 * pairs_of(edges) * 128 * _WIDTH
+        ),
     )
 
 
@@ -84,11 +99,9 @@ def _rgat(name: str, device: torch.device) -> Contest:
     edges = inputs.graph(name, device)
     graph = Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations).prepare()
     layers = layer_pair("RGATConv", device, 128, 128, edges.relations)
-    for layer in layers:
-        for unused in (layer.w, layer.l1, layer.b1, layer.l2, layer.b2):
-            unused.requires_grad_(False)
     x = inputs.leaf(edges.nodes, 128, device=device)
-    contest = layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type))
+    plain, products = (edges.edge_index, edges.edge_type), pairs_of(edges) * 128**2
+    contest = layer_contest(layers, x, (graph,), plain, None, products)
     contest.tolerance = _KINKED
     return contest
 

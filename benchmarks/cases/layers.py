@@ -10,6 +10,8 @@ from torch import Tensor
 import gnnlayers.nn
 from benchmarks import inputs
 from benchmarks.harness import OURS, Case, Contest, training_step
+from benchmarks.machine import Work, work_of
+from benchmarks.timing import MIB
 from gnnlayers import Graph
 
 
@@ -19,8 +21,20 @@ def layer_pair(name: str, device: torch.device, *args: Any, **options: Any) -> t
     return ours.to(device), stock.to(device)
 
 
-def _trained(layer: Any) -> list[Tensor]:
-    return [parameter for parameter in layer.parameters() if parameter.requires_grad]
+def pairs_of(edges: inputs.TypedEdges) -> int:
+    """How many distinct (target, relation) pairs there are."""
+    return len((edges.edge_index[1] * edges.relations + edges.edge_type).unique())
+
+
+def layer_work(layer: Any, x: Tensor, edges: int, typed_products: int = 0) -> Work:
+    """Each of the layer's matrices meets each row of `x` three times, and so do the typed ones."""
+    matrices = sum(
+        weight.numel() for weight in layer.parameters() if weight.shape == (x.shape[1],) * 2
+    )
+    gathers = {"GATv2Conv": 4, "TransformerConv": 6, "HGTConv": 6}.get(type(layer).__name__, 2)
+    read = x, x, *layer.parameters()  # the upstream gradient is as large as x
+    products = 3 * (len(x) * matrices + typed_products)
+    return work_of(*read, edges=edges, gathers=gathers, row=x.shape[1], products=products)
 
 
 def layer_contest(
@@ -29,6 +43,7 @@ def layer_contest(
     our_args: tuple[Any, ...],
     pyg_args: tuple[Any, ...],
     adj_t: Tensor | None = None,
+    typed_products: int = 0,
 ) -> Contest:
     ours, stock = (layer.to(x.dtype) for layer in layers)
     upstream = torch.randn_like(x)
@@ -40,12 +55,15 @@ def layer_contest(
     }
     if adj_t is not None:
         calls["PyG adj_t"] = stock, (adj_t,)
+    graph = our_args[0] if isinstance(our_args[0], Graph) else None
     return Contest(
         {
-            name: training_step(partial(layer, x, *args), [x, *_trained(layer)], upstream)
+            name: training_step(partial(layer, x, *args), [x, *layer.parameters()], upstream)
             for name, (layer, args) in calls.items()
         },
+        layer_work(ours, x, graph.num_edges if graph else 0, typed_products),
         1e-4 if x.dtype == torch.float32 else 0.3,  # PyG also sums in the half type
+        {"graph_mib": graph.nbytes / MIB} if graph else {},
     )
 
 
@@ -53,7 +71,8 @@ def _hetero_linear(name: str, width: int, device: torch.device) -> Contest:
     types, ptr = inputs.row_types(name)
     layers = layer_pair("HeteroLinear", device, width, width, len(ptr) - 1)
     args = (types.to(device),)
-    return layer_contest(layers, inputs.leaf(len(types), width, device=device), args, args)
+    x = inputs.leaf(len(types), width, device=device)
+    return layer_contest(layers, x, args, args, typed_products=x.numel() * width)
 
 
 def _rgcn(
@@ -63,9 +82,8 @@ def _rgcn(
     graph = Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations).prepare()
     layers = layer_pair("RGCNConv", device, width, width, edges.relations, **options)
     x = inputs.leaf(edges.nodes, width, device=device, dtype=dtype)
-    contest = layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type))
-    contest.facts["graph_mib"] = graph.nbytes / 2**20
-    return contest
+    products = pairs_of(edges) * width**2 // options.get("num_blocks", 1)
+    return layer_contest(layers, x, (graph,), (edges.edge_index, edges.edge_type), None, products)
 
 
 def untyped(
@@ -88,9 +106,7 @@ def untyped(
         offsets, sources = inputs.by_target(edges)
         ones = x.new_ones(len(sources))
         adj_t = torch.sparse_csr_tensor(offsets, sources, ones, graph.size, check_invariants=False)
-    contest = layer_contest(layers, x, (graph,), (edges.edge_index,), adj_t)
-    contest.facts["graph_mib"] = graph.nbytes / 2**20
-    return contest
+    return layer_contest(layers, x, (graph,), (edges.edge_index,), adj_t)
 
 
 def minibatch(layer: str, width: int, device: torch.device, **options: int) -> Contest:
@@ -103,7 +119,8 @@ def minibatch(layer: str, width: int, device: torch.device, **options: int) -> C
         return training_step(lambda: conv(x, edge_index.clone()), [x, *conv.parameters()], upstream)
 
     return Contest(
-        {OURS: step(ours), "PyG": step(stock), "PyG compiled": step(torch.compile(stock))}
+        {OURS: step(ours), "PyG": step(stock), "PyG compiled": step(torch.compile(stock))},
+        layer_work(ours, x, edge_index.shape[1]),
     )
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from benchmarks import inputs
 from benchmarks.harness import OURS, Case, Contest, training_step
+from benchmarks.machine import work_of
+from benchmarks.timing import MIB
 from gnnlayers import Graph, ops
 from gnnlayers.nn import GeneralizedRelationalConv
 
@@ -33,9 +35,9 @@ def _rspmm(name: str, batch: int, device: torch.device) -> Contest:
 
     forwards = {OURS: lambda: ops.rspmm(graph, relation, x), "torch": by_torch}
     upstream = torch.randn_like(x)
-    return Contest(
-        {name: training_step(f, [relation, x], upstream) for name, f in forwards.items()}
-    )
+    steps = {name: training_step(f, [relation, x], upstream) for name, f in forwards.items()}
+    work = work_of(x, relation, upstream, edges=graph.num_edges, gathers=4, row=batch * _WIDTH)
+    return Contest(steps, work)
 
 
 def _principal(messages: Tensor, target: Tensor, boundary: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ def _principal(messages: Tensor, target: Tensor, boundary: Tensor) -> Tensor:
     return (statistics.flatten(2)[..., None] * scalers[:, None]).flatten(2)
 
 
-def _unfused(
+def unfused(
     layer: GeneralizedRelationalConv,
     edges: inputs.TypedEdges,
     x: Tensor,
@@ -76,13 +78,21 @@ def _layer(name: str, batch: int, aggregate: str, device: torch.device) -> Conte
     query = inputs.leaf(batch, _WIDTH, device=device)
     forwards = {
         OURS: lambda: layer(x, query, boundary, graph),
-        "torch": lambda: _unfused(layer, edges, x, query, boundary),
+        "torch": lambda: unfused(layer, edges, x, query, boundary),
     }
     leaves, upstream = [x, query, boundary, *layer.parameters()], torch.randn_like(x)
     steps = {name: training_step(forward, leaves, upstream) for name, forward in forwards.items()}
     # The formula splits the gradient of tied extremes, and rounding flips a few ReLUs.
     compared = (lambda out, *grads: [out]) if aggregate == "pna" else (lambda *results: results)
-    return Contest(steps, 2e-3, {"graph_mib": graph.nbytes / 2**20}, compared)
+    work = work_of(
+        *leaves,
+        upstream,
+        edges=graph.num_edges,
+        gathers=16 if aggregate == "pna" else 4,
+        row=batch * _WIDTH,
+        products=3 * x.numel() * (5 if aggregate == "pna" else 2) * _WIDTH,
+    )
+    return Contest(steps, work, 2e-3, {"graph_mib": graph.nbytes / MIB}, compared)
 
 
 _BATCHES = {"fb15k237": 64, "wn18rr": 64, "yago310": 8}

@@ -9,6 +9,7 @@ from torch_geometric.loader import NodeLoader
 
 from benchmarks import inputs
 from benchmarks.harness import OURS, Case, Contest
+from benchmarks.machine import work_of
 from gnnlayers.loader import NeighborSampler
 
 
@@ -18,7 +19,7 @@ def _batches(name: str, device: torch.device) -> Contest:
     data = Data(x, edges.edge_index, y=x.argmax(1))
     loader = NodeLoader(data, NeighborSampler(data, [15, 10, 5]), batch_size=1024, shuffle=True)
     batches = chain.from_iterable(repeat(loader))
-    return Contest({OURS: lambda: [next(batches).x]})
+    return Contest({OURS: lambda: [next(batches).x]}, work_of(next(batches).x))
 
 
 CASES = [

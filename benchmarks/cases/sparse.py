@@ -9,6 +9,7 @@ from torch_geometric.utils import softmax
 
 from benchmarks import inputs
 from benchmarks.harness import OURS, Case, Contest, forward_step, training_step
+from benchmarks.machine import work_of
 from gnnlayers import Graph, ops
 
 
@@ -25,7 +26,7 @@ def _grouping(name: str, device: torch.device) -> Contest:
         targets, order = edges.edge_index[1].sort(stable=True)
         return order, torch.searchsorted(targets, bounds)
 
-    return Contest({OURS: ours, "torch sort": by_torch})
+    return Contest({OURS: ours, "torch sort": by_torch}, work_of(edges.edge_index))
 
 
 def _adjacency(name: str, device: torch.device) -> Tensor:
@@ -40,7 +41,8 @@ def _sparse_matmul(name: str, width: int, device: torch.device) -> Contest:
     matrix = _adjacency(name, device)
     x = torch.randn(matrix.shape[1], width, device=device)
     forwards = {OURS: lambda: ops.sparse_matmul(matrix, x), "torch CSR": lambda: matrix @ x}
-    return Contest({name: forward_step(forward) for name, forward in forwards.items()})
+    work = work_of(x, matrix.values(), edges=matrix._nnz(), gathers=1, row=width)
+    return Contest({name: forward_step(forward) for name, forward in forwards.items()}, work)
 
 
 def _masked_matmul(name: str, width: int, device: torch.device) -> Contest:
@@ -50,12 +52,18 @@ def _masked_matmul(name: str, width: int, device: torch.device) -> Contest:
         OURS: lambda: ops.masked_matmul(x, y.T, mask).values(),
         "torch CSR": lambda: torch.sparse.sampled_addmm(mask, x, y.T, beta=0).values(),
     }
-    return Contest({name: forward_step(forward) for name, forward in forwards.items()})
+    work = work_of(x, y, edges=mask._nnz(), gathers=1, row=width)
+    return Contest({name: forward_step(forward) for name, forward in forwards.items()}, work)
 
 
-def _trained(forwards: dict[str, Callable[[], Tensor]], *leaves: Tensor) -> Contest:
+def _trained(
+    forwards: dict[str, Callable[[], Tensor]], graph: Graph, gathers: int, *leaves: Tensor
+) -> Contest:
     upstream = torch.randn_like(forwards[OURS]())
-    return Contest({name: training_step(f, leaves, upstream) for name, f in forwards.items()})
+    work = work_of(
+        *leaves, upstream, edges=graph.num_edges, gathers=gathers, row=leaves[0][0].numel()
+    )
+    return Contest({name: training_step(f, leaves, upstream) for name, f in forwards.items()}, work)
 
 
 def _prepared(name: str, device: torch.device) -> tuple[Graph, Tensor, Tensor]:
@@ -75,7 +83,7 @@ def _largest_neighbour(name: str, width: int, device: torch.device) -> Contest:
         return torch.zeros_like(x).scatter_reduce(0, spread, x[source], "amax", include_self=False)
 
     return _trained(
-        {OURS: lambda: ops.gspmm(graph, "copy_lhs", "max", x, None), "torch": by_torch}, x
+        {OURS: lambda: ops.gspmm(graph, "copy_lhs", "max", x, None), "torch": by_torch}, graph, 3, x
     )
 
 
@@ -89,7 +97,7 @@ def _weighted_heads(name: str, heads: int, width: int, device: torch.device) -> 
             0, target, x.index_select(0, source) * weight
         ),
     }
-    return _trained(forwards, x, weight)
+    return _trained(forwards, graph, 3, x, weight)
 
 
 def _edge_softmax(name: str, heads: int, device: torch.device) -> Contest:
@@ -99,7 +107,7 @@ def _edge_softmax(name: str, heads: int, device: torch.device) -> Contest:
         OURS: lambda: ops.edge_softmax(graph, logits),
         "PyG": lambda: softmax(logits, target, num_nodes=graph.size[1]),
     }
-    return _trained(forwards, logits)
+    return _trained(forwards, graph, 3, logits)
 
 
 def _sampled_mul(name: str, width: int, device: torch.device) -> Contest:
@@ -109,7 +117,7 @@ def _sampled_mul(name: str, width: int, device: torch.device) -> Contest:
         OURS: lambda: ops.sampled_mul(left, right, source, target),
         "torch": lambda: left.index_select(0, source) * right.index_select(0, target),
     }
-    return _trained(forwards, left, right)
+    return _trained(forwards, graph, 6, left, right)
 
 
 def _square(name: str, device: torch.device) -> Contest:
@@ -132,7 +140,8 @@ def _square(name: str, device: torch.device) -> Contest:
     def row_sums(offsets: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return offsets, ops.segment_reduce("sum", values, offsets)
 
-    return Contest({OURS: ours, "torch CSR": by_torch}, compared=row_sums)
+    work = work_of(weights, edges=len(weights))
+    return Contest({OURS: ours, "torch CSR": by_torch}, work, compared=row_sums)
 
 
 CASES = [

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks import inputs
 from benchmarks.harness import OURS, Case, Contest, forward_step, training_step
+from benchmarks.machine import work_of
 from gnnlayers.ops import segment_matmul
 
 
@@ -28,12 +29,15 @@ def _segment_matmul(name: str, width: int, dtype: torch.dtype, device: torch.dev
     ends = ptr[1:].to(device, torch.int32)
     forwards["torch grouped_mm"] = lambda: torch.nn.functional.grouped_mm(x, weight, offs=ends)
 
+    products = x.numel() * width
     if dtype == torch.bfloat16:
         x.requires_grad = weight.requires_grad = False
-        return Contest({n: forward_step(f) for n, f in forwards.items()}, tolerance=1e-2)
+        steps = {n: forward_step(f) for n, f in forwards.items()}
+        return Contest(steps, work_of(x, weight, products=products), 1e-2)
     upstream = torch.randn_like(x)
     steps = {n: training_step(f, [x, weight], upstream) for n, f in forwards.items()}
-    return Contest(steps, tolerance=2e-3 if torch.backends.cuda.matmul.allow_tf32 else 1e-4)
+    work = work_of(x, weight, upstream, products=3 * products)
+    return Contest(steps, work, 2e-3 if torch.backends.cuda.matmul.allow_tf32 else 1e-4)
 
 
 def _matmul_case(name: str, width: int, precision: str = "float32", on_cpu: bool = False) -> Case:

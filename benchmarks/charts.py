@@ -1,0 +1,78 @@
+"""The manual's charts, from what the benchmark and the sweep wrote."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmarks.harness import OURS
+
+_COLOURS = {"PyG": "#b8bcc2", OURS: "#1f6fb2"}
+_SHOWN = (
+    r"(RGCNConv (fb15k237|wn18rr|mag) 128|(GCN|SAGE|GAT|GATv2|Transformer)Conv arxiv[ \dx]+"
+    r"|(SAGE|GAT)Conv minibatch.*|HGTConv.*)"
+)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    # Text stays text, and the same figures give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def draw_layers(report: dict[str, Any], path: Path) -> None:
+    """Each layer's time and memory as a share of eager PyG's."""
+    cases = [case for case in report["cases"] if re.fullmatch(_SHOWN, case["case"])][::-1]
+    figure = Figure((9, 0.3 * len(cases) + 1.2), layout="constrained")
+    figure.suptitle(f"Forward and backward on an {report['device']}, as a share of eager PyG's")
+    panels = ("ms", "Time, ms"), ("peak_mib", "Peak memory, MiB")
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+        for contender, colour in _COLOURS.items():
+            values = [case["results"][contender][key] for case in cases]
+            shares = [
+                v / case["results"]["PyG"][key] for v, case in zip(values, cases, strict=True)
+            ]
+            bars = axes.barh(
+                [case["case"] for case in cases], shares, color=colour, label=contender
+            )
+            labels = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values]
+            axes.bar_label(bars, labels, padding=3, fontsize=8)
+        axes.set(title=title, xlim=(0, 1.2), xticks=[])
+        axes.spines["bottom"].set_visible(False)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=2,
+        frameon=False,
+    )
+    _save(figure, path)
+
+
+def draw_sweep(report: dict[str, Any], path: Path) -> None:
+    """For each graph, the range and the median of the speed-ups at each width."""
+    points = [point for point in report["points"] if "pyg_ms" in point and point["heads"] == 1]
+    graphs = list(dict.fromkeys(point["graph"] for point in points))
+    widths = sorted({point["channels"] for point in points})
+    figure = Figure((11, 3.2), layout="constrained")
+    for axes, graph in zip(
+        figure.subplots(1, len(graphs), sharey=True, squeeze=False)[0], graphs, strict=True
+    ):
+        speed_ups = [
+            [p["pyg_ms"] / p["ms"] for p in points if (p["graph"], p["channels"]) == (graph, width)]
+            for width in widths
+        ]
+        axes.boxplot(
+            speed_ups, whis=(0, 100), showcaps=False, medianprops={"color": _COLOURS[OURS]}
+        )
+        axes.axhline(1, color="#c0392b", linewidth=0.8)
+        axes.set(title=graph.split("/")[0], yscale="log")
+        axes.set_xticklabels(map(str, widths), rotation=90)
+    figure.supxlabel(
+        "Width. A box covers all layers and dtypes, and its whiskers their extremes.", size=10
+    )
+    figure.axes[0].set_ylabel("Speed-up over eager PyG")
+    _save(figure, path)

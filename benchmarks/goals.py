@@ -1,0 +1,83 @@
+"""What tuning aims at: times on an H100, and on a CPU speed-ups over a peer in the same run."""
+
+from typing import Any
+
+NEAR = 1.15  # a case this close counts as at its goal
+
+_H100_MS = {
+    "segment_matmul small 32 float32": 0.16,
+    "segment_matmul few 128 float32": 3.0,
+    "segment_matmul few 128 TF32": 1.8,
+    "segment_matmul skewed 32 float32": 0.5,
+    "segment_matmul skewed 128 float32": 3.0,
+    "segment_matmul skewed 128 TF32": 1.8,
+    "segment_matmul many 64 float32": 0.4,
+    "segment_matmul skewed 128 bfloat16 forward": 0.37,
+    "segment_matmul skewed 32 bfloat16 forward": 0.10,
+    "grouping arxiv": 0.2,
+    "grouping reddit": 6,
+    "sparse_matmul arxiv 32 forward": 0.055,
+    "sparse_matmul arxiv 128 forward": 0.17,
+    "sparse_matmul reddit 32 forward": 1.9,
+    "sparse_matmul reddit 128 forward": 6.5,
+    "sparse_matmul products 32 forward": 5.3,
+    "sparse_matmul products 128 forward": 20,
+    "masked_matmul arxiv 128 forward": 0.22,
+    "masked_matmul reddit 128 forward": 9,
+    "gspmm max arxiv 128": 0.55,
+    "edge_softmax arxiv 8": 0.35,
+    "sampled_mul arxiv 128": 1.9,
+    "rspmm fb15k237 64 x 32": 1.6,
+    "rspmm wn18rr 64 x 32": 1.0,
+    "rspmm yago310 8 x 32": 0.8,
+    "dot_attention arxiv 4 x 32": 1.5,
+    "dot_attention reddit 4 x 32": 60,
+    "dot_attention products 4 x 32": 120,
+    "gatv2_attention arxiv 4 x 32": 1.3,
+    "gatv2_attention reddit 4 x 32": 45,
+    "gatv2_attention products 4 x 32": 90,
+    "HeteroLinear skewed 128": 4,
+    "RGCNConv fb15k237 128": 1.2,
+    "RGCNConv wn18rr 128": 0.7,
+    "RGCNConv am 32": 5,
+    "RGCNConv mag 128": 30,
+    "RGCNConv fb15k237 128, 30 bases": 1.3,
+    "RGCNConv fb15k237 128, 4 blocks": 1.0,
+    "GCNConv arxiv 128": 0.9,
+    "SAGEConv arxiv 128": 1.3,
+    "SAGEConv reddit 128": 15,
+    "SAGEConv products 128": 52,
+    "SAGEConv minibatch 128": 2.0,
+    "GATConv cora 8 x 16": 0.45,
+    "GATConv arxiv 8 x 16": 1.4,
+    "GATConv minibatch 8 x 16": 2.0,
+    "GATConv reddit 8 x 16": 30,
+    "GATConv products 8 x 16": 80,
+    "GATv2Conv arxiv 4 x 32": 2.2,
+    "TransformerConv arxiv 4 x 32": 3.2,
+    "HGTConv wn18rr 4 x 32": 3,
+    "GeneralizedRelationalConv PNA fb15k237 64 x 32": 8,
+    "GeneralizedRelationalConv PNA wn18rr 64 x 32": 10,
+    "GeneralizedRelationalConv PNA yago310 8 x 32": 6,
+    "GeneralizedRelationalConv sum fb15k237 64 x 32": 3.5,
+}
+
+_CPU_SPEED_UPS = {
+    "segment_matmul small 32 float32": ("torch.mm loop", 3),
+    "segment_matmul many 64 float32": ("torch.mm loop", 2.5),
+    "sparse_matmul arxiv 128 forward": ("torch CSR", 2),
+    "rspmm fb15k237 8 x 32": ("torch", 8),
+    "RGCNConv wn18rr 128": ("PyG", 10),
+    "RGCNConv fb15k237 128": ("PyG", 30),
+    "SAGEConv arxiv 128": ("PyG", 3.5),
+    "GATConv arxiv 8 x 16": ("PyG", 10),
+}
+
+
+def goal_ms(case: dict[str, Any], kind: str, device_name: str) -> float | None:
+    """Of a measured case; None if it has no goal on this device, or its peer did not run."""
+    if kind == "cuda":
+        return _H100_MS.get(case["case"]) if "H100" in device_name else None
+    peer, speed_up = _CPU_SPEED_UPS.get(case["case"], ("", 1))
+    theirs = case["results"].get(peer, {}).get("ms")
+    return None if theirs is None else theirs / speed_up

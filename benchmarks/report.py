@@ -1,0 +1,166 @@
+"""Rewrites the manual's tables and charts from the JSON files in benchmarks/results."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.goals import NEAR
+from benchmarks.harness import OURS
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+
+Case = dict[str, Any]
+
+
+def load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def _number(value: float | None) -> str:
+    """To three digits, or whole."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _time_and_memory(result: dict[str, Any] | None) -> str:
+    if result is None:
+        return ""
+    if "failed" in result:
+        return "out of memory" if "memory" in result["failed"] else "fails"
+    return f"{_number(result['ms'])} [{result['peak_mib']:,.0f}]"
+
+
+def fastest_peer(case: Case) -> tuple[str, dict[str, Any] | None]:
+    peers = [item for item in case["results"].items() if not item[0].startswith(OURS)]
+    return min(peers, key=lambda peer: peer[1].get("ms", float("inf")), default=("", None))
+
+
+def _row(case: Case) -> list[str]:
+    ours, (name, peer) = case["results"][OURS], fastest_peer(case)
+    goal = _number(case["goal_ms"])
+    return [
+        case["case"],
+        _time_and_memory(ours),
+        f"{case['floor_ms'] / ours['ms']:.0%}",
+        f"**{goal}**" if goal and ours["ms"] > NEAR * case["goal_ms"] else goal,
+        name,
+        _time_and_memory(peer),
+        f"{peer['ms'] / ours['ms']:.1f}" if peer and "ms" in peer else "",
+    ]
+
+
+def _cases(name: str, layers: bool) -> str:
+    cases = [
+        c for c in load(name)["cases"] if bool(re.match(r"\w+(Conv|Linear)", c["case"])) == layers
+    ]
+    header = ["Case", OURS, "Floor", "Goal", "Fastest peer", "Its time", "Speed-up"]
+    return _table(header, map(_row, cases))
+
+
+def _machine(name: str) -> str:
+    report = load(name)
+    rates = dict(report["ceilings"])
+    copy = f"a copy moves {rates.pop('bandwidth') / 1e9:,.0f} GB/s"
+    products = ", ".join(f"{_number(rate / 1e12)} in {kind}" for kind, rate in rates.items())
+    gaps = [c["results"][OURS]["ms"] / c["goal_ms"] for c in report["cases"] if c["goal_ms"]]
+    return (
+        f"{report['device']}, torch {report['torch']}, PyG {report['torch-geometric']}. There\n"
+        f"{copy}, and a dense product's TFLOP/s are {products}.\n"
+        f"{sum(gap <= NEAR for gap in gaps)} of the {len(gaps)} cases that have a goal are within "
+        f"{NEAR - 1:.0%} of it."
+    )
+
+
+def _steps(name: str) -> str:
+    cases = load(name)["cases"]
+    names = list(dict.fromkeys(name for case in cases for name in case["results"]))
+    rows = (
+        [
+            case["case"].removesuffix(" step"),
+            *(_time_and_memory(case["results"].get(n)) for n in names),
+        ]
+        for case in cases
+    )
+    return _table(["Model", *names], rows)
+
+
+def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:
+    """A row for each layer, and a column for each graph."""
+    layers, graphs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("layer", "graph"))
+    lines = (
+        [
+            layer,
+            *(cell([r for r in rows if (r["layer"], r["graph"]) == (layer, g)]) for g in graphs),
+        ]
+        for layer in layers
+    )
+    return _table(["Layer", *(graph.split("/")[0] for graph in graphs)], lines)
+
+
+def _speed_ups(points: list[dict[str, Any]]) -> str:
+    found = [point["pyg_ms"] / point["ms"] for point in points if "pyg_ms" in point]
+    if not found:
+        return ""
+    least = f"{min(found):.1f}" if min(found) >= 1 else f"**{min(found):.2f}**"
+    return f"{least} / {statistics.median(found):.1f}"
+
+
+def _sweep(name: str) -> str:
+    report = load(name)
+    points = [point for point in report["points"] if "pyg_ms" in point]
+    firsts = [point for point in points if "first_ms" in point]
+    wins = sum(point["ms"] <= point["pyg_ms"] for point in points)
+    quick = sum(p["first_ms"] <= p["pyg_ms"] + report["grouping_ms"][p["graph"]] for p in firsts)
+    return (
+        f"{_grid(points, _speed_ups)}\n\nPyG fits in memory at {len(points):,} of "
+        f"{len(report['points']):,} points, and gnnlayers is at least as fast at {wins:,} of\n"
+        "those. A first call takes at most PyG's time plus that of `prepare()` at "
+        f"{quick:,} of {len(firsts):,}."
+    )
+
+
+def _growth(name: str) -> str:
+    return _grid(load(name)["growth"], lambda rows: "{time:.1f} [{memory:.1f}]".format(**rows[0]))
+
+
+_BLOCKS: dict[str, Callable[[str], str]] = {
+    "machine": _machine,
+    "layers": partial(_cases, layers=True),
+    "ops": partial(_cases, layers=False),
+    "steps": _steps,
+    "sweep": _sweep,
+    "growth": _growth,
+}
+
+
+def rewritten(page: str) -> str:
+    """With what stands between `<!-- BLOCK of FILE -->` and `<!-- end -->` made anew."""
+    return re.sub(
+        r"(<!-- (\w+) of ([\w-]+) -->\n).*?(<!-- end -->)",
+        lambda found: f"{found[1]}\n{_BLOCKS[found[2]](found[3])}\n\n{found[4]}",
+        page,
+        flags=re.DOTALL,
+    )
+
+
+def main() -> None:
+    from benchmarks import charts
+
+    PAGE.write_text(rewritten(PAGE.read_text()))
+    charts.draw_layers(load("h100"), PAGE.with_name("layers.svg"))
+    charts.draw_sweep(load("h100-sweep"), PAGE.with_name("sweep.svg"))
+
+
+if __name__ == "__main__":
+    main()
