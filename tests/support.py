@@ -12,7 +12,7 @@ import torch
 
 import gnnlayers
 
-FUSED = "softmax", "relate", "attend", "normalise", "rooted_relations"
+FUSED = "softmax", "relate", "attend", "normalise", "rooted_relations", "rectified_sum"
 FUSED_GRADIENTS = tuple(f"{name}_gradient" for name in FUSED)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -3,17 +3,49 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(module, *options):
+    # -P and the appended path keep the checkout's sources from hiding an installed package.
+    start = f"import sys; sys.path.append('.'); from benchmarks.{module} import main; main()"
+    subprocess.run([sys.executable, "-Pc", start, *options], cwd=ROOT, check=True)
+
 
 def test_the_command_checks_agreement_and_writes_json(tmp_path, device):
     output = tmp_path / "results.json"
-    options = ["--device", device, "--cases", "small", "--seconds", "0", "--output", output]
-    # -P and the appended path keep the checkout's sources from hiding an installed package.
-    start = "import sys; sys.path.append('.'); from benchmarks.__main__ import main; main()"
-    subprocess.run(
-        [sys.executable, "-Pc", start, *options], cwd=Path(__file__).parents[1], check=True
-    )
+    run("__main__", "--device", device, "--cases", "small", "--seconds", "0", "--output", output)
     report = json.loads(output.read_text())
     (case,) = report["cases"]
     assert {"device", "torch", "gnnlayers"} <= set(report)
     assert {"ms", "peak_mib"} <= set(case["results"]["gnnlayers"])
     assert case["results"]["torch.mm loop"]["agrees"]
+
+    # x, the upstream gradient and two results of their size; the weights and their gradient.
+    rows, types, width, limits = 58_086, 90, 32, report["ceilings"]
+    moving = 4 * (4 * rows * width + 2 * types * width**2) / limits["bandwidth"]
+    multiplying = 6 * rows * width**2 / max(limits["float32"], limits.get("TF32", 0) / 3)
+    assert case["floor_ms"] == pytest.approx(1000 * max(moving, multiplying))
+
+
+def test_the_sweep_compares_every_layer_on_every_graph(tmp_path, device):
+    output, triples = tmp_path / "sweep.json", tmp_path / "triples.txt"
+    triples.write_text("a\tr\tb\nb\ts\tc\nc\tr\ta\n")
+    graphs = "--graphs", "hub", "degree2", "--nodes", "50", "--files", triples
+    run(
+        "sweep",
+        "--device",
+        device,
+        "--points",
+        " 1x7 float32",
+        *graphs,
+        "--seconds",
+        "0",
+        "--output",
+        output,
+    )
+    points = json.loads(output.read_text())["points"]
+    assert len({(point["graph"], point["layer"]) for point in points}) == 3 * 11
+    assert all(point["error"] < 1e-4 for point in points)

@@ -119,7 +119,8 @@ MatmulProblem problem_of(Call& call, const py::tuple& product, Segments segments
 }
 
 template <auto kKernel>
-void call_matmul(py::tuple where, int dtype, bool tf32, py::list products, py::handle ptr) {
+void call_matmul(py::tuple where, int dtype, bool tf32, py::list products, py::handle ptr,
+                 py::handle input_gradient) {
   Call call(where);
   Segments segments{nullptr, false, 1, 0};
   if (!ptr.is_none()) {
@@ -131,7 +132,14 @@ void call_matmul(py::tuple where, int dtype, bool tf32, py::list products, py::h
     if (p.heads > 0 && p.n > 0) problems.push_back(p);
   }
   const int count = problems.size();
-  call.run(kKernel, MatmulArgs{static_cast<DType>(dtype), tf32, problems.data(), count});
+  MatmulArgs args{static_cast<DType>(dtype), tf32, problems.data(), count, nullptr};
+  MatmulProblem input;
+  if (!input_gradient.is_none()) {
+    input = problem_of(call, input_gradient.cast<py::tuple>(), segments);
+    if (count != 1 || input.n == 0) throw py::value_error("gnnlayers: needs one weight, not empty");
+    args.input_gradient = &input;
+  }
+  call.run(kKernel, args);
 }
 
 void call_sort(py::tuple where, py::handle keys, int bits, py::handle sorted, py::handle order) {
@@ -187,7 +195,8 @@ void call_add_loops(py::tuple where, py::handle source, py::handle target, py::h
 }
 
 void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::tuple grouping,
-                 double empty_bound, py::list outs, py::handle scale, py::handle start) {
+                 double empty_bound, py::list outs, py::handle scale, py::handle start,
+                 py::handle epsilon) {
   Call call(where);
   const bool mean = reducer == "mean";
   ReduceArgs args{terms_of(call, dtype, terms),
@@ -198,7 +207,8 @@ void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::
                   {},
                   mean ? address(outs[1]) : nullptr,
                   address(call.contiguous(scale)),
-                  operand_of(call, start, kBytes[dtype])};
+                  operand_of(call, start, kBytes[dtype]),
+                  address(epsilon)};
   for (size_t k = 0; k < outs.size() && k < kMaxOutputs; ++k) args.out[k] = address(outs[k]);
   if (args.terms.outer > 0 && args.terms.inner > 0) call.run(reduce, args);
 }

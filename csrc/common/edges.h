@@ -51,8 +51,12 @@ struct Gate {
 
   template <class T, class A>
   GNN_INLINE bool passes(A weight, A value, A stored) const {
-    return (!extreme.data | ties<T>(weight * value, stored)) &
-           ((message.combine != CombineKind::kRectify) | (value != 0));
+    return opens(ties<T>(weight * value, stored), value);
+  }
+
+  template <class A>
+  GNN_INLINE bool opens(bool tied, A value) const {
+    return (!extreme.data | tied) & ((message.combine != CombineKind::kRectify) | (value != 0));
   }
 };
 
@@ -82,9 +86,15 @@ struct ReduceArgs {
   void* out[kMaxOutputs];  // each [groups, outer, inner], contiguous
   void* shares;            // makes a sum a mean, and gets one over each group's number of edges
 
-  // A sum or mean without an outer axis may end as `scale[g] * sum + start[g]`.
-  const void* scale;  // in the accumulator's type; may be null
-  Operand start;      // has no index; may be absent
+  // A sum or mean without an outer axis may end as `scale[g] * sum + (1 + epsilon) * start[g]`.
+  const void* scale;    // in the accumulator's type; may be null
+  Operand start;        // has no index; may be absent
+  const void* epsilon;  // one element; may be null
+
+  template <class T>
+  GNN_INLINE Accumulator<T> start_factor() const {
+    return epsilon ? 1 + static_cast<Accumulator<T>>(*static_cast<const T*>(epsilon)) : 1;
+  }
 };
 
 // out[e] = message(e) * factor(e), as [edges, outer, inner]; or if `summed` its sum over the inner

@@ -48,6 +48,8 @@ struct MatmulArgs {
   bool allow_tf32;
   const MatmulProblem* problems;
   int count;
+  // Beside a single weight gradient, the product whose x is that one's y; else null.
+  const MatmulProblem* input_gradient;
 };
 
 // The output tiles that each part of a problem's rows is worked for, one worker each.

@@ -183,8 +183,9 @@ class AggregatePass : public RelatePass<Lane, Relation, Aggregate> {
   const T *input_, *relation_;
 };
 
-// Grouped by source or by relation: the gradient of the group's own row.
-template <class Lane, class Relation, class Aggregate>
+// Grouped by source or by relation: the gradient of the group's own row. The last kLate slopes
+// are fetched only for a message that is an extreme, which spares bytes but adds a wait.
+template <class Lane, class Relation, class Aggregate, class Late = std::integral_constant<int, 0>>
 class GradientPass : public RelatePass<Lane, Relation, Total> {
   using Base = RelatePass<Lane, Relation, Total>;
 
@@ -193,10 +194,11 @@ class GradientPass : public RelatePass<Lane, Relation, Total> {
   using typename Base::A, typename Base::Place, typename Base::Row, typename Base::State,
       typename Base::T, typename Base::Word;
   using Second = std::conditional_t<Aggregate::kLinear, T, A>;
-  static constexpr int kSecondBlocks = Aggregate::kSlopes;
+  static constexpr int kSecondBlocks = Aggregate::kSlopes, kLate = Late::value;
 
   struct Edge {
     Row other;
+    int target;
     typename Place::template Row<Second> slopes[kSecondBlocks];
 
     GNN_INLINE Stats<Word, kSecondBlocks> slopes_at(int i) const {
@@ -220,12 +222,14 @@ class GradientPass : public RelatePass<Lane, Relation, Total> {
     edge.other = place_.read(Base::row_of(other_, args.first, other));
     const Second* slopes = Base::row_of(slopes_, args.second, target);
     GNN_UNROLL
-    for (int k = 0; k < kSecondBlocks; ++k) edge.slopes[k] = place_.read(slopes, k);
+    for (int k = 0; k < kSecondBlocks - kLate; ++k) edge.slopes[k] = place_.read(slopes, k);
+    edge.target = target;
     return edge;
   }
 
-  GNN_INLINE void add(const RelateArgs& args, const Edge& edge, A weight, State& state) const {
+  GNN_INLINE void add(const RelateArgs& args, const Edge& begun, A weight, State& state) const {
     const Word factor = splat<Word>(weight * sign(args));
+    const Edge edge = completed(args, begun, factor);
     Word grads[kCount];
     GNN_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -245,8 +249,9 @@ class GradientPass : public RelatePass<Lane, Relation, Total> {
   }
 
   // These columns' part of the gradient of the edge's weight.
-  GNN_INLINE Word by_weight(const RelateArgs& args, const Edge& edge, A weight) const {
+  GNN_INLINE Word by_weight(const RelateArgs& args, const Edge& begun, A weight) const {
     const Word factor = splat<Word>(weight * sign(args));
+    const Edge edge = completed(args, begun, factor);
     Word sum{};
     GNN_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -262,6 +267,22 @@ class GradientPass : public RelatePass<Lane, Relation, Total> {
 
   GNN_INLINE Word message(const Edge& edge, int i) const {
     return Relation::template of<kCount>(own_, edge.other, i);
+  }
+
+  GNN_INLINE Edge completed(const RelateArgs& args, Edge edge, Word factor) const {
+    if constexpr (kLate > 0) {
+      GNN_UNROLL
+      for (int k = kSecondBlocks - kLate; k < kSecondBlocks; ++k) {
+        bool tied = false;
+        GNN_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+          tied |= ties(times(factor, message(edge, i)), edge.slopes[k - kLate][i]);
+        }
+        edge.slopes[k] = {};
+        if (tied) edge.slopes[k] = place_.read(Base::row_of(slopes_, args.second, edge.target), k);
+      }
+    }
+    return edge;
   }
 
   Place place_;

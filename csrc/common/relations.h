@@ -68,8 +68,13 @@ GNN_INLINE A sign_of(AggregateKind kind) {
 }
 
 template <class Word>
+GNN_INLINE auto ties(Word message, Word extreme) {
+  return (message == extreme) | (message != message);
+}
+
+template <class Word>
 GNN_INLINE Word if_extreme(Word message, Word extreme, Word grad) {
-  return ((message == extreme) | (message != message)) ? grad : Word{};
+  return ties(message, extreme) ? grad : Word{};
 }
 
 // The part of `grad` that `mine` gets in max(mine, theirs): half in a tie, as in torch.maximum.
@@ -155,10 +160,10 @@ struct Peak {
 };
 
 // PNA. Statistics: sum, max, min, and sum of squares, which the weight enters once. Features: mean,
-// max, min, deviation. Slopes: the gradients of the sum, of the max, of the min, and twice that of
-// the squares; then the edges' max and min.
+// max, min, deviation. Slopes: the gradient of the sum, and twice that of the squares; the edges'
+// max and min; and the gradients of those kExtremes, which reach only a message that `ties`.
 struct Principal {
-  static constexpr int kStats = 4, kFeatures = 4, kSlopes = 6;
+  static constexpr int kStats = 4, kFeatures = 4, kSlopes = 6, kExtremes = 2;
   static constexpr bool kLinear = false;
   static constexpr double kLeastVariance = 1e-6;
 
@@ -200,19 +205,19 @@ struct Principal {
     const Word extremes = target.degree ? part_of_max(boundary, max, grads.at[1]) +
                                               part_of_max(min, boundary, grads.at[2])
                                         : grads.at[1] + grads.at[2];
-    return {{sum, part_of_max(max, boundary, grads.at[1]), part_of_max(boundary, min, grads.at[2]),
-             square, max, min, sum + square * boundary + extremes}};
+    return {{sum, square, max, min, part_of_max(max, boundary, grads.at[1]),
+             part_of_max(boundary, min, grads.at[2]), sum + square * boundary + extremes}};
   }
   template <class Word>
   GNN_INLINE static Word by_message(Stats<Word, 6> slopes, Word weight, Word message) {
     const Word weighted = times(weight, message);
-    return slopes.at[0] + slopes.at[3] * message +
-           if_extreme(weighted, slopes.at[4], slopes.at[1]) +
-           if_extreme(weighted, slopes.at[5], slopes.at[2]);
+    return slopes.at[0] + slopes.at[1] * message +
+           if_extreme(weighted, slopes.at[2], slopes.at[4]) +
+           if_extreme(weighted, slopes.at[3], slopes.at[5]);
   }
   template <class Word>
   GNN_INLINE static Word by_weight(Stats<Word, 6> slopes, Word weight, Word message) {
-    return (by_message(slopes, weight, message) - slopes.at[3] * message / 2) * message;
+    return (by_message(slopes, weight, message) - slopes.at[1] * message / 2) * message;
   }
 };
 

@@ -30,6 +30,7 @@ GNN_INLINE To bits_as(From from) {
 struct BFloat16 {
   uint16_t bits;
 
+  BFloat16() = default;
   GNN_INLINE explicit BFloat16(float value) {
     const auto word = bits_as<uint32_t>(value);
     bits = value != value ? 0x7fc0 : (word + 0x7fff + ((word >> 16) & 1)) >> 16;
@@ -41,6 +42,7 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 
+  Float16() = default;
   GNN_INLINE explicit Float16(float value) {
     const uint32_t word = bits_as<uint32_t>(value), size = word & 0x7fffffff;
     // Floats from 0.5 up are spaced as float16's subnormals are, so this addition rounds to them.
@@ -93,6 +95,29 @@ GNN_INLINE void convert(const From* from, int count, To* to) {
 #endif
 #pragma omp simd
   for (int j = i; j < count; ++j) to[j] = static_cast<To>(from[j]);
+}
+
+// Whether a part of a vector moves as quickly as a whole one.
+constexpr bool kMasksLanes = kVectorBytes == 64;
+
+// Copies `count` elements that are at most a vector. With kPads the rest of `to`'s gets zeros, and
+// otherwise `from` is a whole one.
+template <bool kPads, class T>
+GNN_INLINE void copy_few(const T* from, int count, T* to) {
+#ifdef __AVX512F__
+  const __mmask32 mask = (uint64_t{1} << count * sizeof(T) / 2) - 1;
+  // Even the lanes that are left out fetch their cache line.
+  if (count * sizeof(T) <= 32) {
+    kPads ? _mm512_storeu_si512(to, _mm512_zextsi256_si512(_mm256_maskz_loadu_epi16(mask, from)))
+          : _mm256_mask_storeu_epi16(to, mask, _mm256_loadu_epi16(from));
+  } else {
+    kPads ? _mm512_storeu_si512(to, _mm512_maskz_loadu_epi16(mask, from))
+          : _mm512_mask_storeu_epi16(to, mask, _mm512_loadu_si512(from));
+  }
+#else
+  if (kPads) std::memset(static_cast<void*>(to), 0, kVectorBytes);
+  std::memcpy(to, from, count * sizeof(T));
+#endif
 }
 
 template <class A>

@@ -186,6 +186,7 @@ void typed_matmul(const MatmulArgs& args, const Context& context) {
 
 void weight_gradient(const MatmulArgs& args, const Context& context) {
   dispatch_dtype(args.dtype, [&](auto element) {
+    if (args.input_gradient) product<decltype(element)>(*args.input_gradient, context);
     for (int i = 0; i < args.count; ++i) gradient<decltype(element)>(args.problems[i], context);
   });
 }

@@ -6,6 +6,8 @@ namespace gnnlayers::cpu {
 
 // About as many elements as are worth waking a thread for.
 constexpr int64_t kElementsPerTask = 1 << 16;
+// About as many as cost the time to find an edge's rows.
+constexpr int kLineCost = 16;
 
 // Runs body(task) for every task, handing tasks to threads as they fall idle. With one thread it
 // never enters OpenMP, whose pool does not survive the fork of a DataLoader worker.

@@ -8,9 +8,9 @@ namespace gnnlayers::cpu::GNN_ISA {
 namespace {
 
 // A slab of one group's statistics, each in a row of its own.
-template <class A, int kOutputs>
+template <class A, int kOutputs, int kMost>
 struct State {
-  alignas(64) A rows[kOutputs][kSlab];
+  alignas(64) A rows[kOutputs][kMost];
 
   // Replaces the statistics of each column i by next(i, statistics).
   template <class Next>
@@ -27,45 +27,49 @@ struct State {
   }
 };
 
-template <class T, class Reducer>
+template <class Reducer, class T, bool kShort>
 __attribute__((flatten)) void reduce_groups(const ReduceArgs& args, int first, int last,
-                                            Slab slab) {
+                                            Slab<T, kShort> slab) {
   using A = Accumulator<T>;
   const int32_t* offsets = args.grouping.offsets;
   const auto empty = empty_stats<Reducer, A>(args.empty_bound);
-  MessageReader<T> reader(args.terms, args.grouping.positions);
-  State<A, Reducer::kOutputs> state;
+  MessageReader<T, kShort> reader(args.terms, args.grouping.positions);
+  State<A, Reducer::kOutputs, Slab<T, kShort>::kMost> state;
 
   for (int group = first; group < last; ++group) {
     int count = 0;
-    state.update(slab.width, [](int, auto) { return Reducer::template identity<A>(); });
+    state.update(slab.span(), [](int, auto) { return Reducer::template identity<A>(); });
     for (int position = offsets[group]; position < offsets[group + 1]; ++position) {
       const auto term = reader.read(position, slab);
       if (!term.values) continue;
       ++count;
-      state.update(slab.width, [=](int i, auto stats) {
+      state.update(slab.span(), [=](int i, auto stats) {
         return Reducer::merge(stats, Reducer::template term<T>(term.weight, term.values[i]));
       });
     }
-    if (count == 0) state.update(slab.width, [=](int, auto) { return empty; });
-    state.update(slab.width, [](int, auto stats) { return Reducer::finish(stats); });
+    if (count == 0) state.update(slab.span(), [=](int, auto) { return empty; });
+    state.update(slab.span(), [](int, auto stats) { return Reducer::finish(stats); });
     if (args.shares) {
       const A divisor = greater(count, 1);
-      for (int i = 0; i < slab.width; ++i) state.rows[0][i] /= divisor;
+      for (int i = 0; i < slab.span(); ++i) state.rows[0][i] /= divisor;
       static_cast<A*>(args.shares)[group] = 1 / divisor;
     }
     if (args.scale) {
-      for (int i = 0; i < slab.width; ++i)
+      for (int i = 0; i < slab.span(); ++i)
         state.rows[0][i] *= static_cast<const A*>(args.scale)[group];
     }
-    for (int i = 0; args.start.data && i < slab.width; ++i) {
-      state.rows[0][i] += static_cast<A>(*args.start.at<T>(group, 0, slab.inner + i));
+    if (args.start.data) {
+      alignas(64) A buffer[Slab<T, kShort>::kMost];
+      const A* start = reader.load_row(args.start, group, slab, buffer);
+      state.update(slab.span(), [=, factor = args.start_factor<T>()](int i, auto stats) {
+        return stats.at[0] += factor * start[i], stats;
+      });
     }
     const int64_t at =
         (int64_t{group} * args.terms.outer + slab.outer) * args.terms.inner + slab.inner;
     for (int k = 0; k < Reducer::kOutputs; ++k) {
-      k < Reducer::kNarrow ? convert(state.rows[k], slab.width, static_cast<T*>(args.out[k]) + at)
-                           : convert(state.rows[k], slab.width, static_cast<A*>(args.out[k]) + at);
+      k < Reducer::kNarrow ? slab.store(state.rows[k], static_cast<T*>(args.out[k]) + at)
+                           : slab.store(state.rows[k], static_cast<A*>(args.out[k]) + at);
     }
   }
 }
@@ -75,20 +79,18 @@ __attribute__((flatten)) void reduce_groups(const ReduceArgs& args, int first, i
 void reduce(const ReduceArgs& args, const Context& context) {
   const Grouping& grouping = args.grouping;
   const int outers = args.terms.outer, inners = args.terms.inner;
-  const int64_t elements = (int64_t{grouping.positions} + grouping.groups) * outers * inners;
-  const int tasks = task_count(elements, kElementsPerTask, 8 * context.threads);
+  const int64_t lines = (int64_t{grouping.positions} + grouping.groups) * outers;
+  const int tasks = task_count(lines * (inners + kLineCost), kElementsPerTask, 8 * context.threads);
   dispatch_dtype(args.terms.dtype, [&](auto element) {
-    dispatch_reducer(args.reducer, [&](auto reducer) {
-      parallel_for(tasks, context.threads, [&](int64_t task) {
-        const int first = first_group(grouping, task, tasks);
-        const int last = first_group(grouping, task + 1, tasks);
-        if (sums_copies(args)) return sum_copies<decltype(element)>(args, first, last);
-        for (int outer = 0; outer < outers; ++outer) {
-          for (int inner = 0; inner < inners; inner += kSlab) {
-            const Slab slab{outer, inner, lesser(kSlab, inners - inner)};
-            reduce_groups<decltype(element), decltype(reducer)>(args, first, last, slab);
-          }
-        }
+    using T = decltype(element);
+    parallel_for(tasks, context.threads, [&](int64_t task) {
+      const int first = first_group(grouping, task, tasks);
+      const int last = first_group(grouping, task + 1, tasks);
+      if (sums_copies(args)) return sum_copies<T>(args, first, last);
+      dispatch_reducer(args.reducer, [&](auto reducer) {
+        for_each_slab<T>(args.terms, [&](auto slab) {
+          reduce_groups<decltype(reducer)>(args, first, last, slab);
+        });
       });
     });
   });

@@ -27,6 +27,7 @@ __attribute__((flatten)) void sum_words(const ReduceArgs& args, int first, int l
   const EdgeTerms terms = args.terms;
   const Operand &lhs = terms.message.lhs, &weight = terms.message.weight;
   const int in_line = divide_up(terms.inner, kColumns), positions = args.grouping.positions;
+  const A factor = args.start_factor<T>();
   int64_t from[N], by[N], to[N];
   for (int i = 0; i < N; ++i) {
     const int word = lesser(first_word + i, terms.outer * in_line - 1), outer = word / in_line;
@@ -69,7 +70,7 @@ __attribute__((flatten)) void sum_words(const ReduceArgs& args, int first, int l
     for (int i = 0; i < N; ++i) {
       Word sum = args.shares ? sums[i] / divisor : sums[i];
       if (args.scale) sum *= static_cast<const A*>(args.scale)[group];
-      if (args.start.data) sum += Lane::widened(args.start.at<T>(group, 0, 0) + to[i]);
+      if (args.start.data) sum += factor * Lane::widened(args.start.at<T>(group, 0, 0) + to[i]);
       Lane::narrow(sum, out + to[i]);
     }
   }

@@ -197,9 +197,12 @@ void launch_pass(const AttendArgs& args, const Context& context) {
   const int widest = team_bits(greater(lanes, kEdgesInFlight<Pass>));
   const int cached =
       cached_team_bits(widest, args.neighbours(), grouping.positions, context.device);
-  // Every slab fetches the whole sector of an additive score's scalars, so those are fewer.
-  const int bits =
-      greater(greater(line_bits, cached), Pass::kFetchesScalars ? lesser(widest, 4) : 0);
+  // Slabs are fewer if each would fetch the whole sector of an additive score's scalars, or would
+  // begin and end short groups for the sake of one table of rows.
+  constexpr int kShortGroup = 64;
+  const bool fewer = Pass::kFetchesScalars ||
+                     (!Pass::Score::kKeys && grouping.positions / kShortGroup < grouping.groups);
+  const int bits = greater(greater(line_bits, cached), fewer ? lesser(widest, 4) : 0);
 
   const int splits = grouping.positions > kChunk ? grouping.blocks() : 0;
   Teams<A> chunks{bits,  line_bits, grouping.work, static_cast<int>(grouping.chunks()),

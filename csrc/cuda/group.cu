@@ -29,22 +29,18 @@ __device__ void sort_side(const GroupSide& side, const Plan& plan, RadixPass::Sh
     if (pass < 0) return Sorted{side.index, nullptr, side.other};
     if ((plan.passes - pass) % 2) return Sorted{side.keys, side.order, side.sorted_other};
     int32_t* spare = plan.spare[blockIdx.y];
-    return Sorted{spare, spare + count, spare + 2 * int64_t{count}};
+    return Sorted{spare, spare + count, side.other ? spare + 2 * int64_t{count} : nullptr};
   };
 #pragma unroll 1
   for (int turn = 0; turn < plan.passes; ++turn) {
-    RadixPass pass(shared, plan.counters[blockIdx.y], count, bits);
-    const auto move = [&](int32_t* Sorted::* array) {
-      const int32_t* from = written_by(turn - 1).*array;
-      int32_t* to = written_by(turn).*array;
-      pass.move([=](int i) { return from ? from[i] : i; },
-                [=](int i, int value) { to[i] = value; });
+    const Sorted from = written_by(turn - 1), to = written_by(turn);
+    const auto key_of = [&](int i) { return from.keys[i]; };
+    const auto store = [&](int i, int key, RadixPass::Values values) {
+      to.keys[i] = key, to.order[i] = values.at[0];
+      if (side.other) to.other[i] = values.at[1];
     };
-    pass.run([&](int i) { return written_by(turn - 1).keys[i] >> (turn * bits); },
-             [&] {
-               move(&Sorted::keys), move(&Sorted::order);
-               if (side.other) move(&Sorted::other);
-             });
+    RadixPass(shared, plan.counters[blockIdx.y], count, turn * bits, bits)
+        .run(key_of, {{from.order, from.other}}, store);
   }
 }
 
@@ -119,17 +115,16 @@ __device__ void list_work(Chunks chunks, int32_t* counters, RadixPass::Shared& s
     const WorkItem last = chunks.split_group_at(lesser(start + kChunk, grouping.positions) - 1);
     grouping.work[grouping.chunks() + block] = last.begin >= start ? last : WorkItem(kUnused);
   }
-  RadixPass pass(shared, counters, grouping.chunks(), kRankBits);
-  pass.run([&](int item) { return chunks.rank_of(item); },
-           [&] {
-             pass.move([](int item) { return item; },
-                       [&](int at, int item) { grouping.work[at] = chunks[item]; });
-           });
+  const auto store = [&](int at, int, RadixPass::Values items) {
+    grouping.work[at] = chunks[items.at[0]];
+  };
+  RadixPass(shared, counters, grouping.chunks(), 0, kRankBits)
+      .run([&](int item) { return chunks.rank_of(item); }, {}, store);
 }
 
 __global__ void __launch_bounds__(kBlock, 2)
     group_sides(const __grid_constant__ GroupArgs args, const __grid_constant__ Plan plan) {
-  __shared__ RadixPass::Shared shared;
+  auto& shared = *shared_at<RadixPass::Shared>(0);
   const GroupSide& side = args.sides[blockIdx.y];
   sort_side(side, plan, shared);
   const int32_t* keys = plan.passes ? side.keys : side.index;
@@ -144,10 +139,11 @@ __global__ void __launch_bounds__(kBlock, 2)
 void group(const GroupArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
-  // Beyond L2, a tile's runs of one digit have to be longer than so many digits leave them.
-  constexpr int kCached = 1 << 22, kLeastBlocks = (1 << RadixPass::kMostBits) / RadixPass::kWarps;
+  constexpr int kLeastBlocks = (1 << RadixPass::kMostBits) / RadixPass::kWarps;
+  constexpr int kBytes = sizeof(RadixPass::Shared), kFew = 1 << 19;
+  // More digits leave shorter runs to write, which costs more than a pass unless positions are few.
   const int positions = args.sides[0].grouping.positions;
-  const int most_bits = RadixPass::kMostBits - (positions > kCached);
+  const int most_bits = RadixPass::kMostBits - (positions > kFew);
 
   Plan plan{};
   int64_t items = positions;
@@ -156,7 +152,7 @@ void group(const GroupArgs& args, const Context& context) {
     items = greater(items, side.grouping.chunks());
     if (side.order) plan.passes = greater<int>(plan.passes, divide_up(side.bits(), most_bits));
   }
-  const int room = resident_blocks<group_sides>(kBlock, 0, context.device) / args.count;
+  const int room = resident_blocks<group_sides>(kBlock, kBytes, context.device) / args.count;
   const int blocks =
       lesser<int>(greater<int>(divide_up(items, RadixPass::kTile), kLeastBlocks), room);
 
@@ -169,8 +165,8 @@ void group(const GroupArgs& args, const Context& context) {
     plan.counters[i] = workspace + i * size, plan.spare[i] = plan.counters[i] + counters;
   }
   void* arguments[] = {const_cast<GroupArgs*>(&args), &plan};
-  check(cudaLaunchCooperativeKernel(group_sides, dim3(blocks, args.count), kBlock, arguments, 0,
-                                    stream_of(context)));
+  check(cudaLaunchCooperativeKernel(group_sides, dim3(blocks, args.count), kBlock, arguments,
+                                    kBytes, stream_of(context)));
 }
 
 }  // namespace gnnlayers

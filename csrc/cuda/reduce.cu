@@ -67,9 +67,10 @@ struct State {
     const A scale = args.scale ? __ldg(static_cast<const A*>(args.scale) + group) : 1;
     const auto start =
         args.start.data ? Lane<T, V>::read(args.start.at<T>(group, 0, column)) : Pack<T, V>{};
+    const A factor = args.start_factor<T>();
 #pragma unroll
     for (int v = 0; v < V; ++v)
-      stats[v].at[0] = scale * stats[v].at[0] + static_cast<A>(start.at[v]);
+      stats[v].at[0] = scale * stats[v].at[0] + factor * static_cast<A>(start.at[v]);
   }
 
   __device__ void finish(const ReduceArgs& args, int group, int column, int columns) {

@@ -114,8 +114,7 @@ __global__ void __launch_bounds__(kBlock, kResident<Pass>)
   }
 
   if (crews.crew_bits > 0) {
-    extern __shared__ uint4 shared[];
-    State* states = reinterpret_cast<State*>(shared) + threadIdx.x;
+    State* states = shared_at<State>(0) + threadIdx.x;
     *states = state;
     __syncthreads();
     if (member > 0) return;
@@ -210,10 +209,21 @@ void dispatch_lane(const RelateArgs& args, Body body) {
 
 template <class T>
 void relate_as(const RelateArgs& args, const Context& context) {
-  dispatch_lane<T>(args, [&](auto... parts) {
-    using Gradient = GradientPass<decltype(parts)...>;
+  dispatch_lane<T>(args, [&](auto lane, auto relation, auto aggregate) {
+    using Lane = decltype(lane);
+    using Relation = decltype(relation);
+    using Aggregate = decltype(aggregate);
+    using Gradient = GradientPass<Lane, Relation, Aggregate>;
     if (args.step == RelateStep::kAggregate) {
-      return launch_pass<AggregatePass<decltype(parts)...>>(args, context);
+      return launch_pass<AggregatePass<Lane, Relation, Aggregate>>(args, context);
+    }
+    if constexpr (std::is_same_v<Aggregate, Principal> && Lane::kColumns > 1) {
+      // From about this mean degree on, few enough messages are extremes.
+      constexpr int64_t kLateDegree = 24;
+      using Late = GradientPass<Lane, Relation, Aggregate,
+                                std::integral_constant<int, Aggregate::kExtremes>>;
+      const bool late = args.grouping.positions >= kLateDegree * args.second.rows;
+      if (args.step == RelateStep::kGradient && late) return launch_pass<Late>(args, context);
     }
     if (args.step == RelateStep::kGradient) return launch_pass<Gradient>(args, context);
     const int in_row = args.width / Gradient::kParts / Gradient::Lane::kColumns;

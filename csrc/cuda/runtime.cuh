@@ -48,6 +48,13 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// What lies so many bytes, a multiple of 16, into the block's shared memory.
+template <class Held>
+__device__ Held* shared_at(int offset) {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<Held*>(shared_memory + offset / 16);
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, const Context& context,
             const Arguments&... arguments) {

@@ -106,11 +106,10 @@ def reduce(
     empty_bound: float = 0,
     scale: Tensor | None = None,
     start: Read | None = None,
+    epsilon: Tensor | None = None,
 ) -> None:
-    out = outs[0]
-    _call(
-        "reduce", out, FLOATS[out.dtype], terms, reducer, grouping, empty_bound, outs, scale, start
-    )
+    out, ending = outs[0], (scale, start, epsilon)
+    _call("reduce", out, FLOATS[out.dtype], terms, reducer, grouping, empty_bound, outs, *ending)
 
 
 def map_edges(terms: Terms, dtype: torch.dtype, out: Tensor, summed: bool = False) -> None:
@@ -163,19 +162,28 @@ def normalise(
     _call("normalise", out, FLOATS[out.dtype], list(values), upstream, *options, out, sums)
 
 
-def _multiply(name: str, out: Tensor, products: list[Product], ptr: Tensor | None) -> None:
+def _multiply(name: str, out: Tensor, *arguments: Any) -> None:
     dtype = out.dtype
-    _call(name, out, FLOATS[dtype], dtype is torch.float32 and modes.allows_tf32(), products, ptr)
+    _call(name, out, FLOATS[dtype], dtype is torch.float32 and modes.allows_tf32(), *arguments)
 
 
 def typed_matmul(products: list[Product], ptr: Tensor | None) -> None:
     """Writes each product's y."""
-    _multiply("typed_matmul", products[0][2], products, ptr)
+    _multiply("typed_matmul", products[0][2], products, ptr, None)
 
 
 def weight_gradient(products: list[Product], ptr: Tensor | None) -> None:
     """Writes each product's weight and bias."""
-    _multiply("weight_gradient", products[0][4], products, ptr)
+    _multiply("weight_gradient", products[0][4], products, ptr, None)
+
+
+def both_gradients(
+    product: Product, ptr: Tensor | None, weight: Tensor, by_x: Tensor, index: Tensor | None
+) -> None:
+    """As `weight_gradient`, and writes the gradient of x under `weight`, which is not empty, to the
+    rows of `by_x` that `index` names. A GPU reads y once for both."""
+    backward = product[2], product[3], by_x, index, weight.mT, None
+    _multiply("weight_gradient", by_x, [product], ptr, backward)
 
 
 def product_pattern(a: Matrix, b: Matrix, c: Matrix, width: int) -> None:

@@ -45,6 +45,16 @@ def _why_reference(tensors: Sequence[Tensor]) -> str | None:
     return None if tensors[0].is_meta else why_unserved(tensors[0].device)
 
 
+def runs_bare(values: Tensors) -> bool:
+    """Whether a kernel may read these tensors or Nones, with nothing recording the call."""
+    if not modes.is_eager() or (values[0].device not in SERVED and why_unserved(values[0].device)):
+        return False
+    for value in values:
+        if value is not None and not (type(value) in modes.PLAIN and modes.has_storage(value)):
+            return False
+    return True
+
+
 class Op(Generic[Options]):
     """A function `op(values, indices, options) -> outputs`, registered as `gnnlayers::<name>`.
 
@@ -84,17 +94,12 @@ class Op(Generic[Options]):
         self._registered = getattr(torch.ops.gnnlayers, name).default
 
     def __call__(self, values: Tensors, indices: Tensors, options: Options) -> Sequence[Tensor]:
-        tracked = False
-        plain = modes.is_eager() and (
-            values[0].device in SERVED or not why_unserved(values[0].device)
-        )
-        for value in values:
-            if plain and value is not None:
-                plain = type(value) in modes.PLAIN and modes.has_storage(value)
-                tracked = tracked or value.requires_grad
-        if plain and tracked and torch.is_grad_enabled():
-            return self._tracked((indices, options), *values)  # cheaper than the registered op
-        if plain:
+        if runs_bare(values):
+            if torch.is_grad_enabled():
+                for value in values:
+                    if value is not None and value.requires_grad:
+                        # Cheaper than the registered op.
+                        return self._tracked((indices, options), *values)
             return self.kernel(values, indices, options)
 
         given = [value is not None for value in values]

@@ -10,7 +10,7 @@ from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._checks import check_factor
 from gnnlayers.ops._typed import multiply_each
 
-_MANY_ROWS, _NARROW = 1 << 14, 256
+_MANY_ROWS, _NARROW, _LEAST_ON_CPU = 1 << 14, 256, 16
 
 
 def suits_typed_matmul(x: Tensor, weight: Tensor) -> bool:
@@ -22,6 +22,7 @@ def suits_typed_matmul(x: Tensor, weight: Tensor) -> bool:
         and modes.is_for_speed()
         and x.dtype == weight.dtype == torch.float32
         and max(weight.shape) <= _NARROW
+        and not (x.is_cpu and max(weight.shape) < _LEAST_ON_CPU)
         and not modes.any_autocast()
     )
 

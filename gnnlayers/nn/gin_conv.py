@@ -1,5 +1,7 @@
 """`GINConv` and `GINEConv`."""
 
+from typing import Any
+
 import torch
 import torch_geometric.nn
 from torch import Tensor
@@ -16,12 +18,23 @@ from gnnlayers.nn._neighbour_conv import (
     for_pyg,
     scaled_weight,
 )
+from gnnlayers.ops._neighbours import Neighbours
+from gnnlayers.ops._rectified import rectified_sum
+from gnnlayers.ops._row_sum import row_sum
 
 __all__ = ["GINConv", "GINEConv"]
 
 
 def _add_own(out: Tensor, target: Tensor | None, eps: Tensor) -> Tensor:
     return out if target is None else torch.addcmul(out, target, 1 + eps)
+
+
+def _kernel_adds_own(pair: Pair, rows: Tensor, eps: Tensor, reducer: str, weight: Any) -> bool:
+    return (
+        pair[1] is pair[0]
+        and Neighbours.sums_rows(rows, reducer, weight)
+        and (eps.shape, eps.dtype, eps.device) == ((1,), rows.dtype, rows.device)
+    )
 
 
 class GINConv(NeighbourConv, torch_geometric.nn.GINConv):
@@ -48,8 +61,12 @@ class GINConv(NeighbourConv, torch_geometric.nn.GINConv):
         edge_index, values = with_weights(edge_index, self.flow)
         neighbours, rows = self._neighbours(pair, edge_index, size)
         weight = scaled_weight(edge_weight, values, neighbours.num_edges, rows)
-        out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight))
-        return self.nn(_add_own(out, pair[1], self.eps))
+        eps, reducer = self.eps, self._reducer()
+        if _kernel_adds_own(pair, rows, eps, reducer, weight):
+            out = row_sum(neighbours.edges(rows), rows, mean=reducer == "mean", epsilon=eps)
+            return self.nn(self._nodes_back(out))
+        out = self._nodes_back(neighbours.reduce(rows, reducer, weight))
+        return self.nn(_add_own(out, pair[1], eps))
 
 
 class GINEConv(NeighbourConv, torch_geometric.nn.GINEConv):
@@ -92,8 +109,11 @@ class GINEConv(NeighbourConv, torch_geometric.nn.GINEConv):
         if features.shape[0] == 1:
             features = features.expand(neighbours.num_edges, *features.shape[1:])
         check_shape("edge_attr", features, (neighbours.num_edges, *features.shape[1:]))
+        eps, reducer = self.eps, self._reducer()
+        alike = features.dtype == rows.dtype and features.shape[1:] == rows.shape[1:]
+        if alike and reducer == "sum" and _kernel_adds_own(pair, rows, eps, reducer, weight):
+            out = rectified_sum(neighbours.edges(rows), rows, features, eps)
+            return self.nn(self._nodes_back(out))
         dtype = torch.promote_types(rows.dtype, features.dtype)
-        out = neighbours.reduce_rectified(
-            rows.to(dtype), features.to(dtype), self._reducer(), weight
-        )
-        return self.nn(_add_own(self._nodes_back(out), pair[1], self.eps))
+        out = neighbours.reduce_rectified(rows.to(dtype), features.to(dtype), reducer, weight)
+        return self.nn(_add_own(self._nodes_back(out), pair[1], eps))

@@ -25,6 +25,12 @@ __all__ = ["HGTConv"]
 EdgeType = tuple[str, str, str]
 
 
+def _mixed(x: Tensor, out: Tensor, share: Tensor) -> Tensor:
+    if x.dtype == out.dtype == share.dtype and x.layout == torch.strided:
+        return torch.lerp(x, out, share)  # in half the launches
+    return torch.addcmul(share * out, 1 - share, x)
+
+
 class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
     """The heterogeneous graph transformer, with PyG's constructor. For each head, with one softmax
     over the edges e = (j, r, i) of all relations:
@@ -75,8 +81,7 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
         )
         for key, rows in outs.items():
             if rows.shape[-1] == features[key].shape[-1]:
-                share = self.skip[key].sigmoid()
-                outs[key] = torch.addcmul(share * rows, 1 - share, features[key])
+                outs[key] = _mixed(features[key], rows, self.skip[key].sigmoid())
         present = {key: outs[key] for key in projected if key in outs and key in x_dict}
         if absent := [rows.sum() for key, rows in outs.items() if key not in present]:
             zero = torch.stack(absent).sum()

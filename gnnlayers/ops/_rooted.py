@@ -6,7 +6,7 @@ Arguments are already checked.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,17 +26,21 @@ class _Options(NamedTuple):
     sizes: list[int]
 
 
-def _product(
-    x: Tensor,
-    weight: Tensor,
-    width: int,
-    bias: Tensor | None = None,
-    ptr: Tensor | None = None,
-    gather: Tensor | None = None,
-) -> Tensor:
-    out = kernels.empty(x, (x if gather is None else gather).shape[0], width)
-    kernels.typed_matmul([(x, gather, out, None, weight, bias)], ptr)
+def _product(x: Tensor, weight: Tensor, width: int, bias: Any = None, ptr: Any = None) -> Tensor:
+    out = kernels.empty(x, x.shape[0], width)
+    kernels.typed_matmul([(x, None, out, None, weight, bias)], ptr)
     return out
+
+
+def _differentiate(product: Any, ptr: Tensor | None, weight: Tensor, by_x: Tensor | None) -> None:
+    """Writes whichever is there of the product's weight and of `by_x`."""
+    wanted = product[4] is not None
+    if by_x is not None and wanted and weight.numel() > 0:
+        return kernels.both_gradients(product, ptr, weight, by_x, None)
+    if wanted:
+        kernels.weight_gradient([product], ptr)
+    if by_x is not None:
+        kernels.typed_matmul([(product[2], product[3], by_x, None, weight.mT, None)], ptr)
 
 
 class _Rooted(FusedOp[_Options]):
@@ -77,17 +81,16 @@ class _Rooted(FusedOp[_Options]):
         (x, weight, root, _, sums), (shares, ptr, node) = values, indices[:3]
         if grad.stride(1) != 1:
             grad = grad.contiguous()  # once, where every kernel would
-        if outs[1] is not None:
-            kernels.weight_gradient([(sums, None, grad, node, outs[1], None)], ptr)
+        width = x.shape[1]
+        by_sums = own = by_root = None
+        if outs[0] is not None:
+            by_sums, own = kernels.empty(x, node.shape[0], width), kernels.empty(x, *x.shape)
         if outs[2] is not None or outs[3] is not None:
             by_root = kernels.empty(root, *root.shape) if outs[2] is None else outs[2]
-            kernels.weight_gradient([(x, None, grad, None, by_root, outs[3])], None)
-        if outs[0] is not None:
-            width, edges = x.shape[1], Edges(options.sizes, indices[6:])
-            by_sums, own = (
-                _product(grad, weight.mT, width, None, ptr, node),
-                _product(grad, root.T, width),
-            )
+        _differentiate((sums, None, grad, node, outs[1], None), ptr, weight, by_sums)
+        _differentiate((x, None, grad, None, by_root, outs[3]), None, root, own)
+        if by_sums is not None:
+            edges = Edges(options.sizes, indices[6:])
             write_row_sum(edges, _SOURCE, by_sums, shares, None, own, [outs[0]])
 
 

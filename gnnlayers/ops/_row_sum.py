@@ -3,7 +3,8 @@
     out[i] = start[i] + after[i] * sum over the edges (j, i) of before[j] * x[j]
 
 It needs no pass before or after the reduce kernel, and less host time than `reduce_edges`. `before`
-and `after` are constants in the accumulator's type. Arguments are already checked.
+and `after` are constants in the accumulator's type. With GIN's `epsilon`, the start is
+`(1 + epsilon) * x`. Arguments are already checked.
 """
 
 from collections.abc import Sequence
@@ -23,7 +24,14 @@ _MANY_READS = 64  # of each row, from which on scaling it first beats fetching i
 
 
 def write_row_sum(
-    edges: Edges, onto: int, x: Tensor, before: Any, after: Any, start: Any, outs: list[Tensor]
+    edges: Edges,
+    onto: int,
+    x: Tensor,
+    before: Any,
+    after: Any,
+    start: Any,
+    outs: list[Tensor],
+    epsilon: Tensor | None = None,
 ) -> None:
     """From the rows of side 1 or 2 onto the other. With a second output, the sum is a mean."""
     grouping, rows = edges.grouped_by(onto)
@@ -35,7 +43,8 @@ def write_row_sum(
     terms = reads, "copy", "", None if mask is None else (mask, rows[EDGE]), x.shape[1:]
     if start is not None:
         start = start if start.dim() == 2 else start.unsqueeze(0), None
-    kernels.reduce(terms, "mean" if len(outs) > 1 else "sum", grouping, outs, 0, after, start)
+    reducer = "mean" if len(outs) > 1 else "sum"
+    kernels.reduce(terms, reducer, grouping, outs, 0, after, start, epsilon)
 
 
 class _Options(NamedTuple):
@@ -45,7 +54,8 @@ class _Options(NamedTuple):
 
 
 class _RowSum(Op[_Options]):
-    """values: x and start. indices: before, after, and the edges'. A mean gives its shares too."""
+    """values: x, and start or epsilon. indices: before, after, and the edges'. A mean gives its
+    shares too."""
 
     def allocate(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         x, rows = values[0], options.sizes[options.onto]
@@ -56,11 +66,14 @@ class _RowSum(Op[_Options]):
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         outs, edges = self.allocate(values, indices, options), Edges(options.sizes, indices[2:])
-        write_row_sum(edges, options.onto, values[0], indices[0], indices[1], values[1], outs)
+        x, start, epsilon = values
+        start = start if epsilon is None else x
+        write_row_sum(edges, options.onto, x, indices[0], indices[1], start, outs, epsilon)
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
-        (x, start), (before, after, *edges), (sizes, onto, mean) = values, indices, options
+        (x, start, epsilon), (before, after, *edges), (sizes, onto, mean) = values, indices, options
+        start = start if epsilon is None else (1 + epsilon) * x
         weight = None if before is None else Operand(before, 3 - onto)
         message = Message("copy", Operand(x, 3 - onto), None, weight)
         out = reduce_edges(Edges(sizes, edges), message, onto, "mean" if mean else "sum")
@@ -70,19 +83,22 @@ class _RowSum(Op[_Options]):
     def keep(
         self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: _Options
     ) -> Tensors:
-        return [None, None, *outputs[1:]]
+        return [values[0] if needs[2] else None, None, values[2], *outputs[1:]]
 
     def backward(self, grads: Tensors, saved: Saved, options: _Options) -> list[Tensor | None]:
         grad, (before, after, *edges) = grads[0], saved.indices
-        result: list[Tensor | None] = [None, None]
+        x, _, epsilon = saved.values
+        result: list[Tensor | None] = [None, None, None]
         if grad is not None and saved.needs[0]:
             if options.mean:
                 shares = saved.outputs[0].detach()
                 after = shares if after is None else after * shares
             back = _Options(options.sizes, 3 - options.onto, False)
-            result[0] = _row_sum([grad, None], [after, before, *edges], back)[0]
+            result[0] = _row_sum([grad, None, epsilon], [after, before, *edges], back)[0]
         if grad is not None and saved.needs[1]:
             result[1] = grad if len(saved.shapes[1]) == 2 else column_sums(grad)
+        if grad is not None and saved.needs[2]:
+            result[2] = (grad * x).sum().view(1)
         return result
 
 
@@ -97,6 +113,9 @@ def row_sum(
     before: Tensor | None = None,
     after: Tensor | None = None,
     start: Tensor | None = None,
+    epsilon: Tensor | None = None,
 ) -> Tensor:
-    """From side 2 onto side 1. `x` is [rows, C > 0], and `start` [rows, C] or [C] in its dtype."""
-    return _row_sum([x, start], [before, after, *edges.tensors], _Options(edges.sizes, 1, mean))[0]
+    """From side 2 onto side 1. `x` is [rows, C > 0]. In its dtype, `start` is [rows, C] or [C], and
+    `epsilon` [1]."""
+    indices = [before, after, *edges.tensors]
+    return _row_sum([x, start, epsilon], indices, _Options(edges.sizes, 1, mean))[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gnnlayers._backend import kernels
 from gnnlayers._backend.kernels import Grouping
-from gnnlayers._backend.op import Op, Saved, Tensors
+from gnnlayers._backend.op import Op, Saved, Tensors, runs_bare
 from gnnlayers.ops._typed_reference import Tiles, add_rows, take_rows
 
 
@@ -51,6 +51,24 @@ def sum_terms(terms: Tensor, grouping: Tensors, out: Tensor, start: Tensor | Non
     message: kernels.Terms = [(terms, order), None, None, None], "copy", "", None, terms.shape[1:]
     first = None if start is None else (start, None)
     kernels.reduce(message, "sum", (terms.shape[0], offsets, work, None), [out], 0, None, first)
+
+
+def _both_gradients(
+    grad: Tensor, values: Tensors, indices: Tensors, biased: bool
+) -> list[Tensor | None]:
+    """Of a single product's x, weight and bias, in one call that has no derivative."""
+    x, weight, _, ptr = values
+    shape, gather, order = weight.shape, indices[0], indices[1]
+    by_x, by_weight = kernels.empty(x, *x.shape), kernels.empty(x, *shape)
+    by_bias = x.new_empty(*shape[:-2], shape[-1]) if biased else None
+    product = x, gather, grad, indices[4], by_weight, by_bias
+    if order is None:
+        kernels.both_gradients(product, ptr, weight, by_x, gather)
+    else:
+        terms = kernels.empty(x, order.shape[0], x.shape[1])
+        kernels.both_gradients(product, ptr, weight, terms, None)
+        sum_terms(terms, indices[1:4], by_x)
+    return [by_x, by_weight, by_bias, None]
 
 
 class _ProductOptions(NamedTuple):
@@ -114,6 +132,18 @@ class _Products(Op[_ProductOptions]):
         self, grads: Tensors, saved: Saved, options: _ProductOptions
     ) -> list[Tensor | None]:
         values, _, indices, shapes, needs = saved
+        if (
+            len(needs) == 4
+            and needs[0]
+            and needs[1]
+            and grads[0] is not None
+            and not torch.is_grad_enabled()
+            and runs_bare([*grads, *values])
+            and values[1].numel() > 0
+        ):
+            grad = grads[0] if grads[0].stride(1) == 1 else grads[0].contiguous()
+            return _both_gradients(grad, values, indices, needs[2])
+
         for_x, x_factors, for_weight, weight_factors, bias = [], [], [], [], False
         for i, grad in enumerate(grads):
             if grad is None:

@@ -41,7 +41,7 @@ def test_float32_follows_the_tf32_setting_at_each_call():
 
 
 @needs_cuda
-@pytest.mark.parametrize("width", [7, 32, 64, 136])
+@pytest.mark.parametrize("width", [7, 32, 64, 101, 128, 136])
 def test_tf32_values_and_gradients(width):
     layer, x = nn.HeteroLinear(width, width, 4).cuda(), leaf(9000, width, device="cuda")
     types = torch.randint(4, (9000,), device="cuda")

@@ -56,6 +56,23 @@ def test_segments_that_many_workers_share(device, dtype, width):
     check_segments([40_000, 0, 3, *range(150), 9_000], width, width, device, dtype)
 
 
+@pytest.mark.parametrize(("k", "n"), [(3, 7), (32, 32), (160, 32), (64, 64), (60, 50), (128, 128)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_gradients_are_the_same_together_and_apart(device, dtype, k, n, transposed):
+    """Together, a GPU takes them in one kernel."""
+    ptr, options = ptr_of([9_000, 0, 1, 33, 700]), {"device": device, "dtype": dtype}
+    x = leaf(9_734, k, **options)
+    weight = leaf(5, n, k, **options).mT if transposed else leaf(5, k, n, **options)
+    formula, exact = by_segment(ptr), [value.detach().double() for value in (x, weight)]
+    assert_matches_formula(lambda x, w: segment_matmul(x, ptr, w), formula, x, weight)
+    assert_matches_formula(
+        lambda x: segment_matmul(x, ptr, weight.detach()), lambda x: formula(x, exact[1]), x
+    )
+    assert_matches_formula(
+        lambda w: segment_matmul(x.detach(), ptr, w), lambda w: formula(exact[0], w), weight
+    )
+
+
 @given(
     sizes=st.lists(st.sampled_from([0, 0, 1, 2, 17, 64, 130, 400]), min_size=1, max_size=12),
     k=st.integers(0, 140),
@@ -164,16 +181,21 @@ def test_float32_is_as_accurate_as_torchs(device, width):
 
 
 @pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan, 3.4028e38])
-@pytest.mark.parametrize("k", [64, 128])
+@pytest.mark.parametrize("k", [32, 64, 128])
 def test_values_that_are_not_finite_survive(device, special, k):
     ptr = ptr_of([300, 4000])
     x, weight = torch.rand(4300, k, device=device), torch.rand(2, k, k, device=device) / 128
-    x[7, 3] = x[4000, 60] = special
+    x[7, 3] = x[4000, 30] = special
     upstream = torch.rand(4300, k, device=device) / 2
     weight.requires_grad_()
     out, expected = segment_matmul(x, ptr, weight), by_segment(ptr)(x, weight)
     torch.testing.assert_close(out, expected, equal_nan=True)
     grads = [torch.autograd.grad(o, weight, upstream)[0] for o in (out, expected)]
+    torch.testing.assert_close(*grads, equal_nan=True, rtol=1e-4, atol=0)
+
+    x, upstream = upstream.requires_grad_(), x
+    outs = segment_matmul(x, ptr, weight), by_segment(ptr)(x, weight)
+    grads = [torch.autograd.grad(o, (x, weight), upstream) for o in outs]
     torch.testing.assert_close(*grads, equal_nan=True, rtol=1e-4, atol=0)
 
 

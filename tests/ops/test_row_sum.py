@@ -1,4 +1,4 @@
-"""The reduce kernel's scaled sums, and R-GCN's op that is made of them."""
+"""The reduce kernel's scaled sums, and R-GCN's and GINE's ops that are made of them."""
 
 import itertools
 
@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from gnnlayers import Graph, nn
 from gnnlayers._backend.kernels import accumulator
+from gnnlayers.ops._rectified import rectified_sum
 from gnnlayers.ops._row_sum import row_sum
 
 from support import (
@@ -17,6 +18,7 @@ from support import (
     assert_near,
     awkward_graph,
     leaf,
+    on_grid,
     opcheck_calls,
     reference_route,
 )
@@ -95,6 +97,50 @@ def test_the_gradients_of_any_of_rgcns_inputs(device, needs):
         t.requires_grad_(need) for t, need in zip((x, *conv.parameters()), needs, strict=True)
     ]
     assert torch.autograd.gradcheck(lambda x, *_: conv(x, *edges), inputs, fast_mode=True)
+
+
+def gin_case(device, dtype, width, kind, make=on_grid, hub=300):
+    """The op, its formula, and x, epsilon and perhaps the edges' features."""
+    edge_index, _ = awkward_graph(device, SOURCES, SOURCES, hub=hub)
+    (source, target), keep = edge_index, torch.rand(edge_index.shape[1], device=device) < 0.8
+    edges = Graph(edge_index, SOURCES)._groupings.edges({"target": True, "source": True}, keep)
+
+    def function(x, epsilon, features=None):
+        if kind == "rectified":
+            return rectified_sum(edges, x, features, epsilon)
+        return row_sum(edges, x, mean=kind == "mean", epsilon=epsilon)
+
+    def formula(x, epsilon, features=None):
+        messages = x[source] if features is None else (x[source] + features).relu()
+        sums = torch.zeros_like(x).index_add(0, target[keep], messages[keep])
+        counts = target[keep].bincount(minlength=SOURCES).clamp(min=1)[:, None]
+        return (1 + epsilon) * x + (sums / counts if kind == "mean" else sums)
+
+    shapes = [(SOURCES, width), (1,), (len(keep), width)][: 3 if kind == "rectified" else 2]
+    return function, formula, *(make(*shape, device=device, dtype=dtype) for shape in shapes)
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "rectified"])
+@pytest.mark.parametrize("width", [1, 7, 64, 300])
+def test_a_nodes_own_row_is_scaled_and_added(device, dtype, kind, width):
+    function, formula, x, epsilon, *features = gin_case(device, dtype, width, kind)
+    rest = [value.detach() for value in (epsilon, *features)]
+    assert_matches_formula(
+        lambda x: function(x, *rest), lambda x: formula(x, *(t.double() for t in rest)), x
+    )
+    # The gradient of epsilon is one sum, whose terms cancel.
+    assert_matches_formula(function, formula, x, epsilon, *features, slack=20)
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "rectified"])
+def test_second_gradients_and_the_reference_with_epsilon(device, kind):
+    function, formula, *inputs = gin_case(device, torch.float64, 3, kind, leaf, hub=5)
+    assert_differentiable_twice(function, *inputs)
+    with reference_route():
+        assert_matches_formula(function, formula, *inputs)
+    assert opcheck_calls(lambda: function(*inputs).sum().backward()) == (
+        {"rectified_sum", "rectified_sum_gradient"} if kind == "rectified" else {"row_sum"}
+    )
 
 
 def test_opcheck(device):

@@ -46,7 +46,13 @@ void typed_matmul(const MatmulArgs& args, const Context& context) {
 }
 
 void weight_gradient(const MatmulArgs& args, const Context& context) {
-  cuda::launch_batches(args, context, cuda::variant_of(args, context.device).gradient);
+  const cuda::MatmulVariant& variant = cuda::variant_of(args, context.device);
+  if (args.input_gradient) {
+    cuda::enter(context);
+    if (variant.both_gradients(*args.problems, *args.input_gradient, context)) return;
+    variant.product(args.input_gradient, 1, context);
+  }
+  cuda::launch_batches(args, context, variant.gradient);
 }
 
 }  // namespace gnnlayers

@@ -2,8 +2,7 @@
 // matrices, and sums kDepth rows at a time. A second, small launch merges the split segments.
 #pragma once
 
-#include "cuda/matmul/schedule.cuh"
-#include "cuda/matmul/sums.cuh"
+#include "cuda/matmul/input_gradient.cuh"
 
 namespace gnnlayers::cuda {
 
@@ -26,6 +25,10 @@ GNN_INLINE SplitSums<A> split_sums_of(const Job& job) {
 }
 
 template <class T, class Sums, class Shape>
+constexpr int kGradientBytes =
+    Shape::kStages * sizeof(GradientStage<T, Shape>) + Sums::kSharedBytes;
+
+template <class T, class Sums, class Shape, class Input>
 __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     gradient_kernel(const __grid_constant__ Batch batch) {
   using A = Accumulator<T>;
@@ -57,18 +60,26 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     const int rows = ahead.rows(kDepth);
     stage.x.template load<kBlockThreads>(p.x, ahead.row, rows, x_column, p.k - k0, x_aligned);
     stage.y.template load<kBlockThreads>(p.y, ahead.row, rows, y_column, p.n - n0, y_aligned);
+    if (threadIdx.x < kDepth) {
+      const int64_t position = int64_t{ahead.row} + rows + threadIdx.x;
+      prefetch_index(p.x, position, p.segments.rows);
+      prefetch_index(p.y, position, p.segments.rows);
+    }
     ahead.advance(p.segments, kDepth);
   };
   Pipeline<Stage, Shape::kStages, decltype(produce)> pipeline(produce);
 
   Sums sums;
+  Input input(batch, tile, kGradientBytes<T, Sums, Shape>);
   for (TileWalk<true> walk(p.segments, first, last); !walk.done();) {
     const int t = walk.segment, begin = walk.row, end = walk.stop;
     sums.clear();
     A bias = 0;
+    if (begin < end) input.begin_segment(t);
     for (; walk.segment == t; walk.advance(p.segments, kDepth)) {
       if (begin == end) continue;
       const Stage& stage = pipeline.next();
+      input.write(stage.y, t, walk.row, walk.rows(kDepth));
       sums.multiply(stage.x, stage.y, walk.rows(kDepth), end - begin < kLeastSplitDepth);
       if (p.bias && owns_bias) {
         const auto y = stage.y.template tensor<T>();
@@ -120,17 +131,19 @@ __global__ void merge_kernel(const __grid_constant__ Batch batch, int spread) {
   }
 }
 
-// False if the tile does not fit the device.
-template <class T, class Sums, class Shape>
-bool launch_gradient(const MatmulProblem* problems, int count, const Context& context) {
+// False if the tile does not fit the device. An Input takes one problem, and its `product`.
+template <class T, class Sums, class Shape, class Input = NoInputGradient>
+bool launch_gradient(const MatmulProblem* problems, int count, const Context& context,
+                     const MatmulProblem* product = nullptr) {
   using A = Accumulator<T>;
-  constexpr auto kKernel = gradient_kernel<T, Sums, Shape>;
-  constexpr int kBytes = Shape::kStages * sizeof(GradientStage<T, Shape>) + Sums::kSharedBytes;
+  constexpr auto kKernel = gradient_kernel<T, Sums, Shape, Input>;
+  constexpr int kBytes = kGradientBytes<T, Sums, Shape> + Input::kSharedBytes;
   const int resident = resident_blocks<kKernel>(Shape::kBlockThreads, kBytes, context.device);
   if (resident == 0) return false;
   Batch batch =
       schedule(problems, count, resident, Shape::kDepth, 4 * Shape::kDepth,
                [](const MatmulProblem& p) { return gradient_grid(p, Shape::kM, Shape::kN); });
+  if (product) batch.jobs[1].problem = *product;
   bool any_split = false;
   for (Job* job = batch.jobs; job < batch.jobs + count; ++job) {
     if (job->parts == 1) continue;

@@ -16,12 +16,8 @@ struct RowStage {
   SharedTile<float, kWarpRows, kFactorDepth, true> of_warp[128 / kWarpRows];
 };
 
-__device__ void prefetch_index(const IndexedRows& rows, int64_t position, int positions) {
-  if (rows.index && position < positions) prefetch(rows.index + position);
-}
-
-// As product_kernel, but a segment's whole matrix stays in shared memory, and each warp copies its
-// own rows. So within a segment one warpgroup can store while the other multiplies.
+// As product_kernel, but a segment's matrix and bias stay in shared memory, and each warp copies
+// its own rows. So within a segment one warpgroup can store while the other multiplies.
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
     resident_product_kernel(const __grid_constant__ Batch batch) {
@@ -56,14 +52,17 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
   };
   Pipeline<RowStage, Shape::kStages, decltype(produce), Sharing::kWarp> pipeline(produce);
 
-  Factor* factors = Factor::behind(Shape::kStages * sizeof(RowStage));
+  float* bias = shared_at<float>(Shape::kStages * sizeof(RowStage));
+  Factor* factors = Factor::behind(Shape::kStages * sizeof(RowStage) + Shape::kN * sizeof *bias);
   Sums sums;
   for (int held = INT_MIN; !walk.done(); walk.advance(p.segments, kM)) {
+    const ProductTile<float> product{p, tile.head, n0, walk.segment, walk.row};
     if (held != walk.segment) {
       held = walk.segment;
       const float* weight = p.weight_of<float>(held, tile.head) + n0 * p.n_stride;
       const int depth = p.segments.typed(held) ? p.k : 0;
       __syncthreads();
+      if (threadIdx.x < Shape::kN) bias[threadIdx.x] = product.bias(threadIdx.x);
 #pragma unroll 2
       for (int k0 = 0; k0 < p.k; k0 += kDepth) {
         factors[k0 / kDepth].template fill<Shape::kBlockThreads>(
@@ -74,8 +73,7 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
       }
       Factor::publish();
     }
-    const ProductTile<float> product{p, tile.head, n0, walk.segment, walk.row};
-    product.begin(sums);
+    p.bias ? sums.reset([&](int j) { return bias[j]; }) : sums.clear();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       sums.start(pipeline.next().of_warp[warp].template tensor<float>(), factors[step]);
@@ -88,8 +86,8 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, 1)
 template <int kN>
 bool launch_resident(const MatmulProblem* problems, int count, const Context& context) {
   using Shape = HopperShape<kN, 5>;
-  constexpr int kBytes = Shape::kStages * sizeof(RowStage) + 2 * sizeof(float) * kResidentElements +
-                         alignof(SplitFactor<kN>);
+  constexpr int kBytes = Shape::kStages * sizeof(RowStage) +
+                         sizeof(float) * (kN + 2 * kResidentElements) + alignof(SplitFactor<kN>);
   return launch_product<resident_product_kernel<Shape>, Shape, kBytes>(problems, count, context);
 }
 
@@ -142,8 +140,12 @@ void hopper_gradient(const MatmulProblem* problems, int count, const Context& co
   if (!launched) kSplitTf32.gradient(problems, count, context);
 }
 
+bool both(const MatmulProblem& gradient, const MatmulProblem& product, const Context& context) {
+  return kSplitTf32.both_gradients(gradient, product, context);
+}
+
 }  // namespace
 
-const MatmulVariant kHopperSplitTf32{hopper_product, hopper_gradient};
+const MatmulVariant kHopperSplitTf32{hopper_product, hopper_gradient, both};
 
 }  // namespace gnnlayers::cuda

@@ -13,6 +13,11 @@ struct ProductStage {
   SharedTile<T, Shape::kN, Shape::kDepth, kTransposed> weight;
 };
 
+// Asks for a later tile's part of an index, without which its copies cannot start.
+__device__ inline void prefetch_index(const IndexedRows& rows, int64_t position, int positions) {
+  if (rows.index && position < positions) prefetch(rows.index + position);
+}
+
 // The results of one head in segment t, from a position and from column n0 on.
 template <class T>
 struct ProductTile {
@@ -83,6 +88,11 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
     const int depth = p.segments.typed(t) ? p.k - k0 : 0;
     stage.x.template load<kBlockThreads>(p.x, ahead.row, ahead.rows(kM), tile.head * p.k + k0,
                                          depth, x_aligned);
+    if (step_ahead == 0 && threadIdx.x < kM) {
+      const int64_t position = int64_t{ahead.row} + threadIdx.x;
+      prefetch_index(p.x, position + kM, p.segments.rows);
+      prefetch_index(p.y, position, p.segments.rows);
+    }
     if (!weight_stays || stages_holding < Shape::kStages) {
       const IndexedRows weight{p.weight_of<T>(t, tile.head), nullptr, INT_MAX, weight_pitch};
       if constexpr (kTransposed) {

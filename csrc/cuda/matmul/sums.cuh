@@ -160,11 +160,33 @@ class TileSums {
       copy(copier, mine.partition_S(piece), mine.retile_D(fragments));
       return fragments;
     };
-    if constexpr (kLeft) {
+    if constexpr (Shared::kInPairs && kLeft) {
+      return load_pairs(piece, make_tensor<Bits>(partition_shape_A(Mma{}, Piece{})));
+    } else if constexpr (Shared::kInPairs) {
+      return load_pairs(piece, make_tensor<Bits>(partition_shape_B(Mma{}, Piece{})));
+    } else if constexpr (kLeft) {
       return load(make_tiled_copy_A(Load{}, Mma{}), partition_shape_A(Mma{}, Piece{}));
     } else {
       return load(make_tiled_copy_B(Load{}, Mma{}), partition_shape_B(Mma{}, Piece{}));
     }
+  }
+
+  // The instructions give a lane terms t and t + 4 of eight. It takes 2t and 2t + 1 instead, which
+  // leaves the sum as it is if both factors do.
+  template <class Piece, class Fragments>
+  __device__ static Fragments load_pairs(Piece piece, Fragments fragments) {
+    constexpr int kRows = decltype(cute::size<0>(fragments))::value / 2;
+#pragma unroll
+    for (int i = 0; i < kRows * cute::size<1>(fragments); ++i) {
+#pragma unroll
+      for (int d = 0; d < kStep / 8; ++d) {
+        const auto pair =
+            *reinterpret_cast<const uint2*>(&piece(8 * i + lane() / 4, 8 * d + lane() % 4 * 2));
+        fragments(i % kRows, i / kRows, d) = pair.x;
+        fragments(i % kRows + kRows, i / kRows, d) = pair.y;
+      }
+    }
+    return fragments;
   }
 
   template <class Fragments>

@@ -22,6 +22,22 @@ __device__ void copy_or_zero(const T* from, bool exists, T* to) {
   }
 }
 
+// A SharedTile whose size and depth have changed places. Four-byte elements are loaded in pairs,
+// which at its pitch meet no bank twice; so its partner in a product has to be turned too.
+template <class T, int kSize, int kDepth, int kPitch>
+struct TurnedTile {
+  static constexpr bool kAlongDepth = true, kInPairs = sizeof(T) == 4;
+
+  const T* data;
+
+  template <class Element>
+  __device__ auto tensor() const {
+    using namespace cute;
+    return make_tensor(make_smem_ptr(reinterpret_cast<const Element*>(data)),
+                       Layout<Shape<Int<kSize>, Int<kDepth>>, Stride<Int<kPitch>, _1>>{});
+  }
+};
+
 // One factor of a tile product: kSize rows (or columns) of the result by kDepth. It keeps the
 // orientation that it has in global memory, depth along its rows if kDepthMajor. Rows are padded so
 // that the matrix instructions' loads meet no bank twice.
@@ -30,7 +46,7 @@ struct SharedTile {
   static constexpr int kRows = kDepthMajor ? kSize : kDepth;
   static constexpr int kColumns = kDepthMajor ? kDepth : kSize;
   static constexpr int kPitch = kColumns + (kDepthMajor ? kVector<T> : 8);
-  static constexpr bool kAlongDepth = kDepthMajor;
+  static constexpr bool kAlongDepth = kDepthMajor, kInPairs = false;
 
   alignas(16) T data[kRows * kPitch];
 
@@ -42,6 +58,11 @@ struct SharedTile {
         std::conditional_t<kDepthMajor, Stride<Int<kPitch>, _1>, Stride<_1, Int<kPitch>>>;
     return make_tensor(make_smem_ptr(reinterpret_cast<const Element*>(data)),
                        Layout<Shape<Int<kSize>, Int<kDepth>>, Strides>{});
+  }
+
+  __device__ TurnedTile<T, kDepth, kSize, kPitch> turned() const {
+    static_assert(!kDepthMajor);
+    return {data};
   }
 
   // Starts copying `rows` rows and `columns` columns of `source`, from (first, column). The rest of
@@ -122,10 +143,7 @@ class Pipeline {
   }
 
  private:
-  __device__ static Stage& stage(int i) {
-    extern __shared__ uint4 shared_memory[];
-    return reinterpret_cast<Stage*>(shared_memory)[i];
-  }
+  __device__ static Stage& stage(int i) { return shared_at<Stage>(0)[i]; }
 
   __device__ void start(int i) {
     produce_(stage(i));

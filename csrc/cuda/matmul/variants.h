@@ -6,10 +6,14 @@
 
 namespace gnnlayers::cuda {
 
-// Both take at most a Batch of problems; a product's all have their weights laid out alike.
+// The first two take at most a Batch of problems; a product's all have their weights laid out
+// alike.
 struct MatmulVariant {
   void (*product)(const MatmulProblem*, int, const Context&);
   void (*gradient)(const MatmulProblem*, int, const Context&);
+  // False if no kernel suits these widths.
+  bool (*both_gradients)(const MatmulProblem& gradient, const MatmulProblem& product,
+                         const Context&);
 };
 
 extern const MatmulVariant kFloat16, kBFloat16, kTf32, kSplitTf32, kFloat64;

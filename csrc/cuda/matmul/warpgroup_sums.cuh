@@ -22,9 +22,8 @@ struct alignas(1024) SplitFactor {
 
   // The first factor behind so many bytes of the block's shared memory.
   __device__ static SplitFactor* behind(int bytes) {
-    extern __shared__ uint4 shared_memory[];
-    const uint32_t end = cute::cast_smem_ptr_to_uint(shared_memory) + bytes;
-    return reinterpret_cast<SplitFactor*>(shared_memory + (bytes + -end % 1024) / 16);
+    const uint32_t end = cute::cast_smem_ptr_to_uint(shared_at<char>(bytes));
+    return shared_at<SplitFactor>(bytes + -end % 1024);
   }
 
   // Takes element(column, term). Neighbouring threads read along the terms if `along_depth`.
