@@ -123,7 +123,7 @@ def _sweep(name: str) -> str:
     wins = sum(point["ms"] <= point["pyg_ms"] for point in points)
     quick = sum(p["first_ms"] <= p["pyg_ms"] + report["grouping_ms"][p["graph"]] for p in firsts)
     return (
-        f"{_grid(points, _speed_ups)}\n\nPyG fits in memory at {len(points):,} of "
+        f"{_grid(points, _speed_ups)}\n\nPyG ran at {len(points):,} of "
         f"{len(report['points']):,} points, and gnnlayers is at least as fast at {wins:,} of\n"
         "those. A first call takes at most PyG's time plus that of `prepare()` at "
         f"{quick:,} of {len(firsts):,}."

@@ -95,7 +95,9 @@ def _unless_too_large(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         return {}
 
 
-def _measure(point: Point, edges: TypedEdges, batched: bool, seconds: float) -> dict[str, Any]:
+def _measure(
+    point: Point, edges: TypedEdges, batched: bool, alone: bool, seconds: float
+) -> dict[str, Any]:
     trial = _Trial(point, edges)
     ours, device = trial.step(trial.ours, batched), trial.device
     with gnnlayers.strict():
@@ -111,7 +113,7 @@ def _measure(point: Point, edges: TypedEdges, batched: bool, seconds: float) -> 
         # PyG sums a half type in that type, which a hub's edges overwhelm.
         return {"pyg_ms": ms} | ({"error": error} if point.dtype == "float32" else {})
 
-    return row | _unless_too_large(theirs)
+    return row if alone else row | _unless_too_large(theirs)
 
 
 def _grouping_ms(edges: TypedEdges) -> float:
@@ -146,6 +148,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--points", default="", help="a regular expression on names like 'GATConv 8x8 float32'")
+    add("--alone", default="^$", help="the same on 'hub GATConv 8x8 float32': where to skip PyG")
     add("--graphs", nargs="*", choices=[*inputs.SHAPES], default=[*inputs.SHAPES])
     add("--files", nargs="*", type=Path, default=[], help="triples, or .npz with an edge_index")
     add("--nodes", type=int, default=200_000, help="of the hub and of the graph of degree 2")
@@ -167,7 +170,8 @@ def main() -> None:
         report["grouping_ms"][name] = _grouping_ms(edges)
         for point in _points(args.points):
             torch.manual_seed(0)
-            found = _measure(point, edges, name == "molecules", args.seconds)
+            alone = bool(re.search(args.alone, f"{name} {point}"))
+            found = _measure(point, edges, name == "molecules", alone, args.seconds)
             rows.append({"graph": name, **point._asdict(), **found})
             if found.get("pyg_ms", math.inf) < found["ms"]:
                 print(
@@ -176,8 +180,8 @@ def main() -> None:
         if args.growth and name in ("hub", "degree2"):
             report["growth"] += _growth(name, args.nodes, device)
         args.output.write_text(json.dumps(report) + "\n")
-    wins = sum(row["ms"] <= row.get("pyg_ms", math.inf) for row in rows)
-    print(f"at least as fast as PyG at {wins} of {len(rows)} points")
+    wins = [row["ms"] <= row["pyg_ms"] for row in rows if "pyg_ms" in row]
+    print(f"at least as fast as PyG at {sum(wins)} of the {len(wins)} points where it ran")
     if wrong := [row for row in rows if not row.get("error", 0) < 1e-3]:
         raise SystemExit(f"some results disagree: {wrong}")
 

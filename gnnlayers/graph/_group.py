@@ -179,29 +179,38 @@ class Pairs(NamedTuple):
     of_edge: Tensor
 
 
+def pair_keys(major: Tensor, minor: Tensor, minors: int) -> Tensor:
+    """The places of pairs in a table with `minors` columns; -1 where either index is."""
+    return (major * minors + minor).masked_fill((major | minor) < 0, -1)
+
+
 def find_pairs(
     node: Tensor, nodes: int, relation: Tensor, relations: int, *, exact: bool = False
 ) -> tuple[Pairs, Tensor, Grouping]:
     """The pairs, and what `group(pairs.of_edge)` would give. Syncs once if it may or `exact`."""
     readable, edges = exact or modes.can_read(node), node.shape[0]
     wide = not readable or nodes * relations > kernels.MOST_ROWS
-    keys = (relation.long() if wide else relation) * nodes + node
-    keys, order = sort(torch.where((node | relation) < 0, -1, keys), nodes * relations)
+    keys = pair_keys(relation.long() if wide else relation, node, nodes)
+    keys, order = sort(keys, nodes * relations)
 
-    begins = torch.cat([keys[:1] >= 0, (keys[1:] != keys[:-1]) & (keys[1:] >= 0)])
-    numbers = begins.cumsum(0, dtype=torch.int32)
+    before_all = keys.new_full((1,), -1)
+    numbers = (keys.diff(prepend=before_all) > 0).cumsum(0, dtype=torch.int32)
     count = int(numbers[-1]) if readable and edges else edges
-    sorted_pair = torch.where(keys < 0, -1, numbers - 1)
+    sorted_pair = (numbers - 1).masked_fill(keys < 0, -1)
     offsets, work = _segment([sorted_pair], [], _Groups(count))
 
-    pair_keys = torch.cat([keys, keys.new_full((1,), -1)]).index_select(0, offsets[:-1])
-    padding, divisor = pair_keys < 0, max(nodes, 1)
-    pair_relation = torch.where(padding, relations, pair_keys // divisor).int()
+    firsts = (keys if readable else torch.cat([keys, before_all])).index_select(0, offsets[:-1])
+    pair_relation, pair_node = (firsts // max(nodes, 1)).int(), (firsts % max(nodes, 1)).int()
+    ranks = pair_relation
+    if not readable:
+        padding = firsts < 0
+        ranks, pair_node = ranks.masked_fill(padding, relations), pair_node.masked_fill(padding, -1)
+        pair_relation = pair_relation.masked_fill(padding, 0)
     bounds = torch.arange(relations + 1, dtype=torch.int32, device=node.device)
-    pairs = Pairs(
-        node=torch.where(padding, -1, pair_keys % divisor).int(),
-        relation=pair_relation.masked_fill(padding, 0),
-        ptr=torch.searchsorted(pair_relation, bounds, out_int32=True),
-        of_edge=torch.empty_like(sorted_pair).scatter(0, order.long(), sorted_pair),
+    ptr = torch.searchsorted(ranks, bounds, out_int32=True)
+    of_edge = torch.empty_like(sorted_pair).scatter(0, order.long(), sorted_pair)
+    return (
+        Pairs(pair_node, pair_relation, ptr, of_edge),
+        sorted_pair,
+        Grouping(order, offsets, work),
     )
-    return pairs, sorted_pair, Grouping(order, offsets, work)

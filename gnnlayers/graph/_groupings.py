@@ -12,7 +12,15 @@ from torch import Tensor
 
 from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.kernels import Grouping
-from gnnlayers.graph._group import Pairs, add_loops, find_pairs, group, group_ends, group_sorted
+from gnnlayers.graph._group import (
+    Pairs,
+    add_loops,
+    find_pairs,
+    group,
+    group_ends,
+    group_sorted,
+    pair_keys,
+)
 
 Part = TypeVar("Part")
 
@@ -115,6 +123,19 @@ class Groupings:
             return Groupings({"source": source, "target": target}, sizes)
 
         return self.part("loops", build).for_call()
+
+    def with_all_pairs(self) -> "Groupings":
+        """These edges, with a pair for every node and relation, in that order. None is searched
+        for, which saves a sync and most of the launches."""
+
+        def build() -> Groupings:
+            indices, sizes, relations = dict(self.indices), dict(self.sizes), self.sizes["relation"]
+            for end in _OTHER_END:
+                indices[f"{end}_pair"] = pair_keys(indices[end], indices["relation"], relations)
+                sizes[f"{end}_pair"] = sizes[end] * relations
+            return Groupings(indices, sizes, self.ordered)
+
+        return self.part("all pairs", build).for_call()
 
     def part(self, name: str, build: Callable[[], Part]) -> Part:
         """What `build` makes of these edges, kept for as long as they are."""

@@ -7,13 +7,16 @@ from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import Grouping, accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.graph._cache import cached
-from gnnlayers.graph._group import group
+from gnnlayers.graph._group import group, pair_keys
 from gnnlayers.graph._groupings import Groupings
 from gnnlayers.ops._checks import autocast
 from gnnlayers.ops._edges import gather_rows, reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
 from gnnlayers.ops._rooted import rooted_relations
 from gnnlayers.ops._typed import Rows, typed_matmul
+
+_MOST_OF_ALL_PAIRS = {False: 1 << 25, True: 1 << 16}  # elements, by whether they are on a CPU
+_MOST_PAIRS_AN_EDGE = 8
 
 
 def _ids_of(node: Tensor, ids: Tensor | None) -> Tensor:
@@ -26,8 +29,7 @@ def _table_rows(
     relation: Tensor, node: Tensor, ids: Tensor | None, relations: int, known_ids: int
 ) -> tuple[Tensor, Tensor, Grouping]:
     """Each pair's row in a table [relations * ids], and that index's grouping."""
-    own = _ids_of(node, ids)
-    row = torch.where(own < 0, -1, relation * known_ids + own)
+    row = pair_keys(relation, _ids_of(node, ids), known_ids)
     return row, *group(row, relations * known_ids)
 
 
@@ -44,8 +46,21 @@ def _nodes_of_pairs(groupings: Groupings, end: str) -> Rows:
     return Rows(groupings.pairs(end).node, groupings.sizes[end], groupings.pairs_by_node(end)[1])
 
 
+def cheapest_pairs(groupings: Groupings, weight: Tensor) -> Groupings:
+    """`groupings`, or those with all pairs if their few products cost less than the search."""
+    if weight.dim() != 3 or "source_pair" in groupings.parts or not modes.is_eager():
+        return groupings
+    pairs = max(groupings.sizes["source"], groupings.sizes["target"]) * weight.shape[0]
+    small = pairs * max(*weight.shape[1:], 1) <= _MOST_OF_ALL_PAIRS[weight.is_cpu]
+    if small and 0 < pairs <= _MOST_PAIRS_AN_EDGE * groupings.indices["source"].shape[0]:
+        return groupings.with_all_pairs()
+    return groupings
+
+
 def pair_products(groupings: Groupings, end: str, x: Tensor, weight: Tensor) -> Tensor:
-    """`x[node] @ weight[relation]` for each distinct pair at that end of the edges."""
+    """`x[node] @ weight[relation]` for each pair at that end of the edges."""
+    if (pairs := groupings.sizes.get(f"{end}_pair")) is not None:
+        return (x @ weight.transpose(0, 1).flatten(1)).view(pairs, weight.shape[2])
     return typed_matmul(x, groupings.pairs(end).ptr, weight, gather=_nodes_of_pairs(groupings, end))
 
 

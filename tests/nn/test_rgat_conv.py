@@ -10,6 +10,12 @@ from support import assert_differentiable_twice, assert_near, awkward_graph, lar
 MULTIPLY = {"attention_mode": "multiplicative-self-attention"}
 
 
+@pytest.fixture(autouse=True, params=["found pairs", "all pairs"])
+def pairs(request, monkeypatch):
+    if request.param == "found pairs":
+        monkeypatch.setattr("gnnlayers.ops._relational._MOST_PAIRS_AN_EDGE", 0)
+
+
 def layers(device, **options):
     return both("RGATConv", device, 8, 6, 5, **{"heads": 3, **options})
 
@@ -32,13 +38,14 @@ def layers(device, **options):
     ],
     ids=str,
 )
-def test_matches_pyg(device, mechanism, options):
+@pytest.mark.parametrize("weights", [None, False])
+def test_matches_pyg(device, mechanism, options, weights):
     edges, outs = awkward_graph(device, hub=300), []
     attr = double(len(edges[1]), 3, device=device) if "edge_dim" in options else None
     given = double(40, 8, device=device), *edges, attr
     for conv in layers(device, attention_mechanism=mechanism, **options):
         torch.manual_seed(2)
-        outs.append(results(conv, *given, return_attention_weights=False))
+        outs.append(results(conv, *given, return_attention_weights=weights))
     assert_same(*outs)
 
 
@@ -48,6 +55,14 @@ def test_bipartite_input_and_a_masked_graph_match_pyg(device):
     keep = torch.rand(len(edge_type), device=device) < 0.6
     graph = Graph(edge_index, (40, 30), edge_type).masked(keep)
     assert_same(results(ours, x, graph), results(stock, x, edge_index[:, keep], edge_type[keep]))
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_a_prepared_graph_is_not_grouped_again(device, flow, monkeypatch):
+    (ours, stock), edges = layers(device, flow=flow), awkward_graph(device, hub=9)
+    graph, x = Graph(edges[0], 40, edges[1], 5).prepare(), double(40, 8, device=device)
+    monkeypatch.delattr("gnnlayers._backend.kernels.group")
+    assert_same(results(ours, x, graph), results(stock, x, *edges))
 
 
 def test_a_graph_without_edges_gives_the_bias(device):
