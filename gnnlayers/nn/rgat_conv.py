@@ -100,7 +100,9 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
         sender, receiver = ("source", "target")[:: -1 if self.flow == "target_to_source" else 1]
         weight, relations = self._relation_weights(), groupings.sizes["relation"]
         weight = weight if relations == self.num_relations else weight[:relations]
-        groupings = cheapest_pairs(groupings, weight)
+        # Not by what is grouped already: a checkpoint's second pass must take the first one's way.
+        if not isinstance(edge_index, Graph):
+            groupings = cheapest_pairs(groupings, weight)
         values = pair_products(groupings, sender, source, autocast(weight))
         queries = pair_products(groupings, receiver, target, autocast(self._query_weights(weight)))
         wide = accumulator(values.dtype)

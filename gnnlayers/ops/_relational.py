@@ -48,7 +48,7 @@ def _nodes_of_pairs(groupings: Groupings, end: str) -> Rows:
 
 def cheapest_pairs(groupings: Groupings, weight: Tensor) -> Groupings:
     """`groupings`, or those with all pairs if their few products cost less than the search."""
-    if weight.dim() != 3 or "source_pair" in groupings.parts or not modes.is_eager():
+    if weight.dim() != 3 or not modes.is_eager():
         return groupings
     pairs = max(groupings.sizes["source"], groupings.sizes["target"]) * weight.shape[0]
     small = pairs * max(*weight.shape[1:], 1) <= _MOST_OF_ALL_PAIRS[weight.is_cpu]

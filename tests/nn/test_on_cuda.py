@@ -28,8 +28,8 @@ def test_twenty_runs_on_hubs_are_bitwise_equal(device, name):
 @each_layer
 def test_runs_on_the_current_stream(name):
     model, given = ours(name, "cuda"), inputs("cuda", hub=300)
-    expected = results(model, *given)
-    for version in (given, given.prepared()):
+    for version, twin in ((given, given), (given.prepared(), given.prepared())):
+        expected = results(model, *twin)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(20_000_000)
@@ -41,7 +41,7 @@ def test_runs_on_the_current_stream(name):
 @each_layer
 def test_a_prepared_graph_never_syncs(name):
     model, given = ours(name, "cuda"), inputs("cuda")
-    expected, prepared = results(model, *given), given.prepared()
+    expected, prepared = results(model, *given.prepared()), given.prepared()
     if name == "HGTConv":
         results(model, *prepared)  # its first call joins the relations' graphs
     with no_syncs():

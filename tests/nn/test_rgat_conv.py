@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gnnlayers
 from gnnlayers import Graph, nn
@@ -63,6 +64,14 @@ def test_a_prepared_graph_is_not_grouped_again(device, flow, monkeypatch):
     graph, x = Graph(edges[0], 40, edges[1], 5).prepare(), double(40, 8, device=device)
     monkeypatch.delattr("gnnlayers._backend.kernels.group")
     assert_same(results(ours, x, graph), results(stock, x, *edges))
+
+
+def test_a_checkpoint_recomputes_after_another_layer_found_the_pairs(device):
+    conv, narrow = layers(device)[0], nn.RGCNConv(18, 2, 5).to(device, torch.float64)
+    x, edges = double(40, 8, device=device), awkward_graph(device, hub=9)
+    saving = narrow(checkpoint(conv, x, *edges, use_reentrant=False), *edges)
+    plain = narrow(conv(x, *edges), *edges)
+    assert_same(*(torch.autograd.grad(out.sum(), x) for out in (saving, plain)))
 
 
 def test_a_graph_without_edges_gives_the_bias(device):
