@@ -108,7 +108,7 @@ def test_names_may_hold_other_delimiters(tmp_path, content, triple):
         ("h,r,t\na,r,b\nh,r,t\nc,r,d", "line 3: the header is repeated"),
         ("a,r,b\nZürich,r,b".encode("latin-1"), "line 2: this is not text in UTF-8"),
         (b"PK\3\4\24\0\0\0", "line 1: this is not text"),
-        (gzip.compress(b"a,r,b\n" * 9)[:-12], r"line \d: Compressed file ended"),
+        (gzip.compress(b"a,r,b\n" * 9, mtime=0)[:-12], r"line \d: Compressed file ended"),
     ],
 )
 def test_what_is_broken_or_ambiguous_is_located(tmp_path, content, message):
