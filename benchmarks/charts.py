@@ -27,21 +27,21 @@ def _save(figure: Figure, path: Path) -> None:
 def draw_layers(report: dict[str, Any], path: Path) -> None:
     """Each layer's time and memory as a share of eager PyG's."""
     cases = [case for case in report["cases"] if re.fullmatch(_SHOWN, case["case"])][::-1]
-    figure = Figure((9, 0.3 * len(cases) + 1.2), layout="constrained")
+    figure = Figure((9, 0.36 * len(cases) + 1.2), layout="constrained")
     figure.suptitle(f"Forward and backward on an {report['device']}, as a share of eager PyG's")
     panels = ("ms", "Time, ms"), ("peak_mib", "Peak memory, MiB")
     for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        for contender, colour in _COLOURS.items():
+        for offset, (contender, colour) in zip((0.2, -0.2), _COLOURS.items(), strict=True):
             values = [case["results"][contender][key] for case in cases]
             shares = [
                 v / case["results"]["PyG"][key] for v, case in zip(values, cases, strict=True)
             ]
-            bars = axes.barh(
-                [case["case"] for case in cases], shares, color=colour, label=contender
-            )
-            labels = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values]
+            places = [row + offset for row in range(len(cases))]
+            bars = axes.barh(places, shares, 0.4, color=colour, label=contender)
+            labels = [f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" for value in values]
             axes.bar_label(bars, labels, padding=3, fontsize=8)
-        axes.set(title=title, xlim=(0, 1.2), xticks=[])
+        axes.set(title=title, xlim=(0, 1.2), xticks=[], ylim=(-0.6, len(cases) - 0.4))
+        axes.set_yticks(range(len(cases)), [case["case"] for case in cases])
         axes.spines["bottom"].set_visible(False)
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(),
@@ -71,8 +71,6 @@ def draw_sweep(report: dict[str, Any], path: Path) -> None:
         axes.axhline(1, color="#c0392b", linewidth=0.8)
         axes.set(title=graph.split("/")[0], yscale="log")
         axes.set_xticklabels(map(str, widths), rotation=90)
-    figure.supxlabel(
-        "Width. A box covers all layers and dtypes, and its whiskers their extremes.", size=10
-    )
+    figure.supxlabel("Width. A box covers all layers, and its whiskers their extremes.", size=10)
     figure.axes[0].set_ylabel("Speed-up over eager PyG")
     _save(figure, path)

@@ -41,13 +41,13 @@ def _time_and_memory(result: dict[str, Any] | None) -> str:
     return f"{_number(result['ms'])} [{result['peak_mib']:,.0f}]"
 
 
-def fastest_peer(case: Case) -> tuple[str, dict[str, Any] | None]:
+def _fastest_peer(case: Case) -> tuple[str, dict[str, Any] | None]:
     peers = [item for item in case["results"].items() if not item[0].startswith(OURS)]
     return min(peers, key=lambda peer: peer[1].get("ms", float("inf")), default=("", None))
 
 
 def _row(case: Case) -> list[str]:
-    ours, (name, peer) = case["results"][OURS], fastest_peer(case)
+    ours, (name, peer) = case["results"][OURS], _fastest_peer(case)
     goal = _number(case["goal_ms"])
     return [
         case["case"],
@@ -60,30 +60,45 @@ def _row(case: Case) -> list[str]:
     ]
 
 
-def _cases(name: str, layers: bool) -> str:
-    cases = [
-        c for c in load(name)["cases"] if bool(re.match(r"\w+(Conv|Linear)", c["case"])) == layers
-    ]
+def _kind(case: Case) -> str:
+    if case["case"].endswith(" step"):
+        return "steps"
+    return "layers" if re.match(r"\w+(Conv|Linear)", case["case"]) else "ops"
+
+
+def _cases_of(name: str, kind: str) -> list[Case]:
+    return [case for case in load(name)["cases"] if _kind(case) == kind]
+
+
+def _cases(name: str, kind: str) -> str:
     header = ["Case", OURS, "Floor", "Goal", "Fastest peer", "Its time", "Speed-up"]
-    return _table(header, map(_row, cases))
+    cases = _cases_of(name, kind)
+    rows = [_row(case) for case in cases]
+    if kind == "layers":
+        header.append("`Graph`, MiB")
+        for row, case in zip(rows, cases, strict=True):
+            row.append(f"{case['graph_mib']:,.0f}" if "graph_mib" in case else "")
+    return _table(header, rows)
 
 
 def _machine(name: str) -> str:
     report = load(name)
     rates = dict(report["ceilings"])
     copy = f"a copy moves {rates.pop('bandwidth') / 1e9:,.0f} GB/s"
-    products = ", ".join(f"{_number(rate / 1e12)} in {kind}" for kind, rate in rates.items())
+    products = ", ".join(
+        f"{_number(rate / 1e12)} TFLOP/s in {kind}" for kind, rate in rates.items()
+    )
     gaps = [c["results"][OURS]["ms"] / c["goal_ms"] for c in report["cases"] if c["goal_ms"]]
     return (
-        f"{report['device']}, torch {report['torch']}, PyG {report['torch-geometric']}. There\n"
-        f"{copy}, and a dense product's TFLOP/s are {products}.\n"
+        f"{report['device']}, torch {report['torch']}, PyG {report['torch-geometric']}.\n"
+        f"There, {copy}, and a dense product runs at {products}.\n"
         f"{sum(gap <= NEAR for gap in gaps)} of the {len(gaps)} cases that have a goal are within "
         f"{NEAR - 1:.0%} of it."
     )
 
 
 def _steps(name: str) -> str:
-    cases = load(name)["cases"]
+    cases = _cases_of(name, "steps")
     names = list(dict.fromkeys(name for case in cases for name in case["results"]))
     rows = (
         [
@@ -136,8 +151,8 @@ def _growth(name: str) -> str:
 
 _BLOCKS: dict[str, Callable[[str], str]] = {
     "machine": _machine,
-    "layers": partial(_cases, layers=True),
-    "ops": partial(_cases, layers=False),
+    "layers": partial(_cases, kind="layers"),
+    "ops": partial(_cases, kind="ops"),
     "steps": _steps,
     "sweep": _sweep,
     "growth": _growth,

@@ -30,6 +30,14 @@ def test_the_command_checks_agreement_and_writes_json(tmp_path, device):
     assert case["floor_ms"] == pytest.approx(1000 * max(moving, multiplying))
 
 
+def test_the_manuals_tables_are_those_of_the_stored_results(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+    from benchmarks import report
+
+    page = report.PAGE.read_text()
+    assert report.rewritten(page.replace("| RGCNConv", "| stale")) == page
+
+
 def test_the_sweep_compares_every_layer_on_every_graph(tmp_path, device):
     output, triples = tmp_path / "sweep.json", tmp_path / "triples.txt"
     triples.write_text("a\tr\tb\nb\ts\tc\nc\tr\ta\n")
