@@ -77,24 +77,81 @@ void dispatch_dtype(DType dtype, Body body) {
   }
 }
 
-template <class To, class From>
-GNN_INLINE void convert(const From* from, int count, To* to) {
-  int i = 0;
-#ifdef __F16C__
-  if constexpr (std::is_same_v<From, Float16>) {
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
-      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
-    }
-  } else if constexpr (std::is_same_v<To, Float16>) {
-    for (; i + 8 <= count; i += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
-    }
+template <class A, int kBytes>
+struct VectorOf {
+  typedef A type __attribute__((vector_size(kBytes)));
+};
+
+// N elements of a half type, to and from a vector of floats. Left to the compiler, such short loops
+// run as scalars.
+template <int N>
+struct Halves {
+  using Floats = typename VectorOf<float, 4 * N>::type;
+  using Wide = typename VectorOf<uint32_t, 4 * N>::type;
+  using Bits = typename VectorOf<uint16_t, 2 * N>::type;
+
+  GNN_INLINE static Floats widen(const BFloat16* from) {
+    Bits bits;
+    std::memcpy(&bits, from, sizeof bits);
+#ifdef __AVX512F__
+    if constexpr (N == 16)
+      return Floats(Wide(_mm512_maskz_cvtepu16_epi32(-1, __m256i(bits))) << 16);
+#endif
+    return Floats(__builtin_convertvector(bits, Wide) << 16);
   }
+
+  GNN_INLINE static void narrow(Floats values, BFloat16* to) {
+    const Wide word = Wide(values), rounded = (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+    const Bits bits = __builtin_convertvector(values != values ? Wide{} + 0x7fc0 : rounded, Bits);
+    std::memcpy(static_cast<void*>(to), &bits, sizeof bits);
+  }
+
+  GNN_INLINE static Floats widen(const Float16* from) {
+#ifdef __F16C__
+    if constexpr (N == 4) return _mm_cvtph_ps(_mm_loadu_si64(from));
+    if constexpr (N == 8) return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+#endif
+#ifdef __AVX512F__
+    if constexpr (N == 16) return _mm512_maskz_cvtph_ps(-1, _mm256_loadu_epi16(from));
+#endif
+    Floats values{};
+#pragma omp simd
+    for (int i = 0; i < N; ++i) values[i] = static_cast<float>(from[i]);
+    return values;
+  }
+
+  GNN_INLINE static void narrow(Floats values, Float16* to) {
+#ifdef __F16C__
+    constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT;
+    if constexpr (N == 4) return _mm_storeu_si64(to, _mm_cvtps_ph(values, kNearest));
+    if constexpr (N == 8) return _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(values, kNearest));
+#endif
+#ifdef __AVX512F__
+    if constexpr (N == 16)
+      return _mm256_storeu_epi16(to, _mm512_maskz_cvtps_ph(-1, values, kNearest));
 #endif
 #pragma omp simd
-  for (int j = i; j < count; ++j) to[j] = static_cast<To>(from[j]);
+    for (int i = 0; i < N; ++i) to[i] = static_cast<Float16>(values[i]);
+  }
+};
+
+template <class To, class From, int N = kVectorBytes / 4>
+GNN_INLINE void convert(const From* from, int count, To* to) {
+  if constexpr (sizeof(From) + sizeof(To) == 6 && N >= 4) {
+    if (count < N) return convert<To, From, N / 2>(from, count, to);
+    for (int next = 0; next < count; next += N) {
+      const int i = lesser(next, count - N);  // the last vector may repeat some elements
+      typename Halves<N>::Floats values;
+      if constexpr (sizeof(From) == 2) {
+        values = Halves<N>::widen(from + i), std::memcpy(to + i, &values, sizeof values);
+      } else {
+        std::memcpy(&values, from + i, sizeof values), Halves<N>::narrow(values, to + i);
+      }
+    }
+  } else {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
+  }
 }
 
 // Whether a part of a vector moves as quickly as a whole one.
@@ -108,7 +165,8 @@ GNN_INLINE void copy_few(const T* from, int count, T* to) {
   const __mmask32 mask = (uint64_t{1} << count * sizeof(T) / 2) - 1;
   // Even the lanes that are left out fetch their cache line.
   if (count * sizeof(T) <= 32) {
-    kPads ? _mm512_storeu_si512(to, _mm512_zextsi256_si512(_mm256_maskz_loadu_epi16(mask, from)))
+    kPads ? _mm512_storeu_si512(
+                to, _mm512_maskz_broadcast_i64x4(15, _mm256_maskz_loadu_epi16(mask, from)))
           : _mm256_mask_storeu_epi16(to, mask, _mm256_loadu_epi16(from));
   } else {
     kPads ? _mm512_storeu_si512(to, _mm512_maskz_loadu_epi16(mask, from))

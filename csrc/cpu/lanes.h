@@ -7,11 +7,6 @@
 
 namespace gnnlayers::cpu::GNN_ISA {
 
-template <class A, int kBytes>
-struct VectorOf {
-  typedef A type __attribute__((vector_size(kBytes)));
-};
-
 // kWordCount words of kBytes each. A word of one element is a scalar.
 template <class A, int kBytes, int kWordCount = 1>
 struct Lane {
@@ -42,10 +37,10 @@ struct Lane {
   GNN_INLINE static Word widened(const T* from) {
     if constexpr (std::is_same_v<T, A>) {
       return Lane<A, kBytes>::read(from).at[0];
+    } else if constexpr (kPerWord == 1) {
+      return static_cast<A>(*from);
     } else {
-      A wide[kPerWord];
-      convert(from, kPerWord, wide);
-      return widened(wide);
+      return Halves<kPerWord>::widen(from);
     }
   }
 
@@ -53,10 +48,10 @@ struct Lane {
   GNN_INLINE static void narrow(Word word, T* to) {
     if constexpr (std::is_same_v<T, A>) {
       std::memcpy(to, &word, kBytes);
+    } else if constexpr (kPerWord == 1) {
+      *to = static_cast<T>(word);
     } else {
-      A wide[kPerWord];
-      narrow(word, wide);
-      convert(wide, kPerWord, to);
+      Halves<kPerWord>::narrow(word, to);
     }
   }
 

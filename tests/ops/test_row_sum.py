@@ -150,3 +150,16 @@ def test_opcheck(device):
     conv, graph = nn.RGCNConv(3, 4, 5).to(device), Graph(edge_index, 9, edge_type).prepare()
     checked = opcheck_calls(lambda: conv(leaf(9, 3, device=device), graph).sum().backward())
     assert checked == {"rooted_relations", "rooted_relations_gradient"}
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1, 5, 11, 37])  # each size of a CPU's vectors, and its overlap
+@pytest.mark.parametrize("reducer", ["sum", "max"])
+def test_every_half_value_is_read_and_rounded_as_torch_does(device, half, width, reducer):
+    values = torch.arange(-(2**15), 2**15, device=device).short().view(half)
+    x = values[torch.arange(-(-len(values) // width) * width, device=device) % len(values)]
+    x, nodes = x.view(-1, width), torch.arange(len(x) // width, device=device)
+    weight = torch.full((len(nodes),), 1.5, device=device)  # half of the products are ties
+    conv = nn.GINConv(torch.nn.Identity(), aggr=reducer)
+    out = conv((x, None), nodes.expand(2, -1), edge_weight=weight)
+    torch.testing.assert_close(out, (x.float() * 1.5).to(half), rtol=0, atol=0, equal_nan=True)
