@@ -201,6 +201,16 @@ class Groupings:
             return index
         return self.part(f"{side} by {by}", lambda: index.index_select(0, grouping.order))
 
+    def without_edges(self, end: str) -> Tensor:
+        """Whether each node is at that end of no edge."""
+
+        def build() -> Tensor:
+            index = self.indices[end]
+            nodes = index.new_ones(self.sizes[end] + 1, dtype=torch.bool)  # -1 names the last
+            return nodes.index_fill_(0, index.long(), False)[:-1]
+
+        return self.part(f"{end} without edges", build)
+
     def pairs(self, end: str) -> Pairs:
         return self._found_pairs(end)[0]
 

@@ -60,6 +60,8 @@ def cheapest_pairs(groupings: Groupings, weight: Tensor) -> Groupings:
 def pair_products(groupings: Groupings, end: str, x: Tensor, weight: Tensor) -> Tensor:
     """`x[node] @ weight[relation]` for each pair at that end of the edges."""
     if (pairs := groupings.sizes.get(f"{end}_pair")) is not None:
+        # A NaN in a row that no edge reads must not reach the weight's gradient.
+        x = x.masked_fill(groupings.without_edges(end)[:, None], 0)
         return (x @ weight.transpose(0, 1).flatten(1)).view(pairs, weight.shape[2])
     return typed_matmul(x, groupings.pairs(end).ptr, weight, gather=_nodes_of_pairs(groupings, end))
 

@@ -74,6 +74,14 @@ def test_a_checkpoint_recomputes_after_another_layer_found_the_pairs(device):
     assert_same(*(torch.autograd.grad(out.sum(), x) for out in (saving, plain)))
 
 
+def test_a_nan_in_a_node_without_edges_reaches_no_gradient(device):
+    x, edges = double(40, 8, device=device), awkward_graph(device, hub=9)
+    x.data[-1] = torch.nan
+    actual, expected = (results(conv, x, *edges) for conv in layers(device))
+    assert all(part is None or part.isfinite().all() for part in actual)
+    assert_same(actual, expected)
+
+
 def test_a_graph_without_edges_gives_the_bias(device):
     conv, none = layers(device)[0], torch.zeros(2, 0, dtype=torch.long, device=device)
     out, *grads = results(conv, double(3, 8, device=device), none, none[0])
