@@ -16,6 +16,11 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def expected_when_prepared(name, model, given):
+    """Preparing changes no bit, except in RGATConv, which takes another way on a small tensor."""
+    return results(model, *(given.prepared() if name == "RGATConv" else given))
+
+
 @each_layer
 def test_twenty_runs_on_hubs_are_bitwise_equal(device, name):
     model, given = ours(name, device, torch.float32), inputs(device, 300, 3000, torch.float32)
@@ -24,12 +29,20 @@ def test_twenty_runs_on_hubs_are_bitwise_equal(device, name):
         assert_identical(results(model, *given._replace(edges=given.edges.clone())), first)
 
 
+@each_layer
+def test_a_prepared_graph_gives_the_same_bits(device, name):
+    model, given = ours(name, device), inputs(device, hub=300)
+    assert_identical(results(model, *given.prepared()), expected_when_prepared(name, model, given))
+
+
 @needs_cuda
 @each_layer
 def test_runs_on_the_current_stream(name):
     model, given = ours(name, "cuda"), inputs("cuda", hub=300)
-    for version, twin in ((given, given), (given.prepared(), given.prepared())):
-        expected = results(model, *twin)
+    for version, expected in (
+        (given, results(model, *given)),
+        (given.prepared(), expected_when_prepared(name, model, given)),
+    ):
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(20_000_000)
@@ -41,7 +54,7 @@ def test_runs_on_the_current_stream(name):
 @each_layer
 def test_a_prepared_graph_never_syncs(name):
     model, given = ours(name, "cuda"), inputs("cuda")
-    expected, prepared = results(model, *given.prepared()), given.prepared()
+    expected, prepared = expected_when_prepared(name, model, given), given.prepared()
     if name == "HGTConv":
         results(model, *prepared)  # its first call joins the relations' graphs
     with no_syncs():
