@@ -64,12 +64,12 @@ def ceilings(device: torch.device) -> dict[str, float]:
 
     before = torch.get_float32_matmul_precision()
     found["float32"] = rate(torch.float32)
-    if not on_gpu:  # where torch's library may not use the widest instructions
+    if on_gpu:
+        found |= {"TF32": rate(torch.float32, "high"), "half": rate(torch.bfloat16)}
+    else:  # where torch's library may not use the widest instructions
         x, weight = torch.randn(8192, 128), torch.randn(128, 128)
         ms = times(lambda: grouped_matmul([x], [weight]), device, 0.1)["ms"]
         found["float32"] = max(found["float32"], 2e3 * x.numel() * 128 / ms)
-    if on_gpu:
-        found |= {"TF32": rate(torch.float32, "high"), "half": rate(torch.bfloat16)}
     torch.set_float32_matmul_precision(before)
     return found
 
