@@ -8,6 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks.harness import OURS
+from benchmarks.timing import rounded
 
 _COLOURS = {"PyG": "#b8bcc2", OURS: "#1f6fb2"}
 _SHOWN = (
@@ -38,7 +39,7 @@ def draw_layers(report: dict[str, Any], path: Path) -> None:
             ]
             places = [row + offset for row in range(len(cases))]
             bars = axes.barh(places, shares, 0.4, color=colour, label=contender)
-            labels = [f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" for value in values]
+            labels = [rounded(value) for value in values]
             axes.bar_label(bars, labels, padding=3, fontsize=8)
         axes.set(title=title, xlim=(0, 1.2), xticks=[], ylim=(-0.6, len(cases) - 0.4))
         axes.set_yticks(range(len(cases)), [case["case"] for case in cases])

@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.goals import NEAR
 from benchmarks.harness import OURS
+from benchmarks.timing import rounded
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -19,13 +20,6 @@ Case = dict[str, Any]
 
 def load(name: str) -> dict[str, Any]:
     return json.loads((RESULTS / f"{name}.json").read_text())
-
-
-def _number(value: float | None) -> str:
-    """To three digits, or whole."""
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -38,7 +32,7 @@ def _time_and_memory(result: dict[str, Any] | None) -> str:
         return ""
     if "failed" in result:
         return "out of memory" if "memory" in result["failed"] else "fails"
-    return f"{_number(result['ms'])} [{result['peak_mib']:,.0f}]"
+    return f"{rounded(result['ms'])} [{result['peak_mib']:,.0f}]"
 
 
 def _fastest_peer(case: Case) -> tuple[str, dict[str, Any] | None]:
@@ -48,7 +42,7 @@ def _fastest_peer(case: Case) -> tuple[str, dict[str, Any] | None]:
 
 def _row(case: Case) -> list[str]:
     ours, (name, peer) = case["results"][OURS], _fastest_peer(case)
-    goal = _number(case["goal_ms"])
+    goal = rounded(case["goal_ms"])
     return [
         case["case"],
         _time_and_memory(ours),
@@ -86,7 +80,7 @@ def _machine(name: str) -> str:
     rates = dict(report["ceilings"])
     copy = f"a copy moves {rates.pop('bandwidth') / 1e9:,.0f} GB/s"
     products = ", ".join(
-        f"{_number(rate / 1e12)} TFLOP/s in {kind}" for kind, rate in rates.items()
+        f"{rounded(rate / 1e12)} TFLOP/s in {kind}" for kind, rate in rates.items()
     )
     gaps = [c["results"][OURS]["ms"] / c["goal_ms"] for c in report["cases"] if c["goal_ms"]]
     return (

@@ -12,6 +12,13 @@ import torch
 MIB = 2**20
 
 
+def rounded(value: float | None) -> str:
+    """To three digits, or whole."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
 def once(step: Callable[[], object], device: torch.device) -> float:
     """Milliseconds of wall clock, until the device is done."""
     wait = torch.accelerator.synchronize if device.type == "cuda" else torch.cpu.synchronize
