@@ -103,10 +103,7 @@ class TileSums {
       for (int r = 0; r < 2 * kFragmentsM; ++r) store_vectors(to[r], r, columns);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        Out* line = to[i / 2 % (2 * kFragmentsM)];
-        if (line && column(i) < columns) line[column(i)] = static_cast<Out>(sums_[i]);
-      }
+      for (int i = 0; i < kCount; i += 2) store_pair(to[i / 2 % (2 * kFragmentsM)], i, columns);
     }
     if constexpr (kMath == Math::kSplitTf32) {
       __syncwarp();  // another lane may have stored this lane's sums
@@ -233,6 +230,21 @@ class TileSums {
       gemm(Mma{}, a, b, terms);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums_[i] += terms(i);
+    }
+  }
+
+  // Stores sums i and i + 1, which are neighbours in a row of any alignment.
+  template <class Out>
+  __device__ void store_pair(Out* line, int i, int columns) const {
+    if (!line || column(i) >= columns) return;
+    const Pack<Out, 2> pair{{static_cast<Out>(sums_[i]), static_cast<Out>(sums_[i + 1])}};
+    Out* to = line + column(i);
+    const bool both = column(i) + 1 < columns;
+    if (sizeof(Out) == 2 && both && reinterpret_cast<uintptr_t>(to) % sizeof pair == 0) {
+      *reinterpret_cast<Pack<Out, 2>*>(to) = pair;
+    } else {
+      to[0] = pair.at[0];
+      if (both) to[1] = pair.at[1];
     }
   }
 

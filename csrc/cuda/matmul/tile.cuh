@@ -72,19 +72,31 @@ struct SharedTile {
   __device__ void load(const IndexedRows& source, int first, int rows, int column, int columns,
                        bool aligned) {
     if (aligned) return load_vectors<kCopiers>(source, first, rows, column, columns);
-#pragma unroll 2
-    for (int at = threadIdx.x % kCopiers; at < kRows * kColumns; at += kCopiers) {
+    if constexpr (sizeof(T) == 2) {
+      const bool even =
+          (reinterpret_cast<uintptr_t>(source.data) / 2 | source.stride | column | columns) % 2 ==
+          0;
+      if (even) return load_words<kCopiers, 2>(source, first, rows, column, columns);
+    }
+    load_words<kCopiers, 1>(source, first, rows, column, columns);
+  }
+
+ private:
+  template <int kCopiers, int kEach>
+  __device__ void load_words(const IndexedRows& source, int first, int rows, int column,
+                             int columns) {
+#pragma unroll(sizeof(T) == 2 ? 4 : 2)
+    for (int at = threadIdx.x % kCopiers * kEach; at < kRows * kColumns; at += kCopiers * kEach) {
       const int i = at / kColumns, j = at % kColumns;
       const T* from = i < rows && j < columns ? source.at<T>(first + i, column + j) : nullptr;
-      if constexpr (sizeof(T) >= 4) {
-        copy_or_zero<sizeof(T)>(from, from != nullptr, data + i * kPitch + j);
+      if constexpr (kEach * sizeof(T) >= 4) {
+        copy_or_zero<kEach * sizeof(T)>(from, from != nullptr, data + i * kPitch + j);
       } else {
         data[i * kPitch + j] = from ? *from : T{};  // there is no asynchronous copy of two bytes
       }
     }
   }
 
- private:
   template <int kCopiers>
   __device__ void load_vectors(const IndexedRows& source, int first, int rows, int column,
                                int columns) {
