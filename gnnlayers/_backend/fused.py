@@ -20,7 +20,7 @@ class FusedOp(Op[Options]):
     ) -> None:
         """Writes the values' gradients to the contiguous `outs`, which are None where not wanted.
 
-        `values` are what `keep` gave.
+        `values` are what `keep` gave, and the last axis of `grad` is contiguous.
         """
         raise NotImplementedError
 
@@ -60,7 +60,8 @@ class _Gradient(Op[Any]):
 
     def kernel(self, values: Tensors, indices: Tensors, options: Any) -> list[Tensor]:
         outs, own = self.allocate(values, indices, options), self._op._options_type(*options[:-1])
-        self._op.gradients(values[1:], values[0], indices, own, _spread(outs, options.needs))
+        grad = kernels.with_dense_rows(values[0])
+        self._op.gradients(values[1:], grad, indices, own, _spread(outs, options.needs))
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: Any) -> list[Tensor]:

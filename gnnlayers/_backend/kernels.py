@@ -47,10 +47,16 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """An output on the device of `like`."""
-    out = like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
-    if out.is_cpu and modes.can_read(out) and out.nbytes >= _HUGE_BYTES:
+    # By position, torch would first try the tuple as one integer, which takes a third of the time.
+    out = like.new_empty(size=shape, dtype=dtype)
+    if out.is_cpu and type(out) is Tensor and out.nbytes >= _HUGE_BYTES and modes.can_read(out):
         module_for("cpu").prefer_huge_pages(out.data_ptr(), out.nbytes)
     return out
+
+
+def with_dense_rows(grad: Tensor) -> Tensor:
+    """A gradient may come with any strides. It is copied once here, and not for each kernel."""
+    return grad if grad.stride(-1) == 1 else grad.contiguous()
 
 
 def work_items(index: Tensor, groups: int) -> int:

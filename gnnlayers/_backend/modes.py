@@ -37,8 +37,14 @@ def is_transformed() -> bool:
 
 
 def is_eager() -> bool:
-    """Neither traced nor transformed."""
-    return not (is_traced() or _functorch_is_active() or forward_ad._current_level >= 0)
+    """Neither traced nor transformed. Spelled out, since every call asks it several times."""
+    return not (
+        is_compiling()
+        or _dispatch_modes() > 0
+        or _jit_trace() is not None
+        or _functorch_is_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 # Constant, so that it really runs: some releases of torch.compile take `is_exporting` for true.
@@ -61,18 +67,29 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and _stream_is_capturing()
 
 
+def lasting_stream(device: torch.device) -> int | None:
+    """The stream on which what is built for `device` now may be kept; None if it may not."""
+    if not is_eager():
+        return None
+    if device.type != "cuda":
+        return 0
+    return None if _stream_is_capturing() else current_stream(device.index)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN and (
+        not _stream_is_capturing() if tensor.is_cuda else not tensor.is_meta
+    )
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at the tensor's values."""
-    return (
-        not is_traced()
-        and type(tensor) in PLAIN
-        and (not _stream_is_capturing() if tensor.is_cuda else not tensor.is_meta)
-    )
+    return not is_traced() and _has_values(tensor)
 
 
 def can_keep(tensor: Tensor) -> bool:
     """Whether what is computed from the tensor now is a real tensor that may outlive the call."""
-    return can_read(tensor) and not is_transformed()
+    return is_eager() and _has_values(tensor)
 
 
 def outside_inference(build: Callable[[], Built]) -> Built:

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -56,6 +57,14 @@ def _stamp(tensor: Tensor) -> Hashable | None:
     return version, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _new_entry(
+    key: Hashable, stamps: list[Hashable], owners: Sequence[Any], build: Callable[[], Any]
+) -> _Entry:
+    value, evict = modes.outside_inference(build), _entries.pop
+    watchers = [weakref.ref(o, lambda _: evict(key, None)) for o in owners if o is not None]
+    return _Entry(stamps, value, watchers)
+
+
 def cached(
     build: Callable[..., Value],
     tensors: Sequence[Tensor | None],
@@ -68,25 +77,21 @@ def cached(
 
     For tensors that are new views at each call, `owners` are the objects that last instead.
     """
-    if not modes.is_eager() or not _enabled or modes.is_capturing(device):
+    # An entry serves the stream that built it, since another might read it unfinished.
+    stream = modes.lasting_stream(device)
+    if stream is None or not _enabled:
         return build(*tensors, *arguments)
     stamps = []
     for tensor in tensors:
         stamps.append(() if tensor is None else _stamp(tensor))
-
-    # An entry serves the stream that built it, since another might read it unfinished.
-    stream = modes.current_stream(device.index) if device.type == "cuda" else 0
     owners = owners or tensors
     key = build, *map(id, owners), arguments, stream
     entry = _entries.pop(key, None)
     if entry is None or entry.stamps != stamps or (still_holds and not still_holds(entry.value)):
         del entry  # frees the stale groupings before new ones are made
-        value = modes.outside_inference(lambda: build(*tensors, *arguments))
+        entry = _new_entry(key, stamps, owners, partial(build, *tensors, *arguments))
         if None in stamps:
-            return value
-        evict = _entries.pop
-        watchers = [weakref.ref(o, lambda _: evict(key, None)) for o in owners if o is not None]
-        entry = _Entry(stamps, value, watchers)
+            return entry.value
     _entries[key] = entry
     if len(_entries) > _CAPACITY:
         with _trimming:
