@@ -88,7 +88,7 @@ struct ReduceArgs {
 
   // A sum or mean without an outer axis may end as `scale[g] * sum + (1 + epsilon) * start[g]`.
   const void* scale;    // in the accumulator's type; may be null
-  Operand start;        // has no index; may be absent
+  Operand start;        // has no index; may be absent, and on a GPU may be out[0]
   const void* epsilon;  // one element; may be null
 
   template <class T>

@@ -41,6 +41,7 @@ __device__ void map_round(const MapArgs& args, Lanes lanes, int slab, int found,
                           const typename Reader::Rows& rows, int factor_row) {
   using T = typename Reader::Element;
   using A = typename Reader::A;
+  using Span = typename Reader::Span;
   constexpr int V = Reader::kWidth, N = Reader::kInFlight;
   const EdgeTerms& terms = args.terms;
   const int team = 1 << lanes.team_bits, base = found & -team, lane = found - base;
@@ -50,12 +51,10 @@ __device__ void map_round(const MapArgs& args, Lanes lanes, int slab, int found,
   const int edges = lesser(args.edges - base, team);
   int start = kSummed ? lanes.begin : (slab - lines * lanes.stretches) * step;
   do {
-    // A lane beyond the last column still finds an edge for its team, and reads the first column.
-    const int inner = start + in_line * V;
-    const bool inside = outer < terms.outer && inner < terms.inner;
-    const Column column = inside ? Column{outer, inner} : Column{0, 0};
+    const int inner = start + Span::first_of(in_line, lanes.line_bits);
+    const Column<Span> column(outer, inner, lanes.line_bits, terms.outer, terms.inner);
     const Reader reader(terms, column);
-    const Cursor<T, V> factor(args.factor, column);
+    const Cursor<T, Span> factor(args.factor, column);
 #pragma unroll 1
     for (int first = 0; first < team; first += N) {
       const Finders finders{first, team};
@@ -70,17 +69,17 @@ __device__ void map_round(const MapArgs& args, Lanes lanes, int slab, int found,
 #pragma unroll
       for (int e = 0; e < N; ++e) {
         Pack<T, V> out{};
-        if (values.counts[e] && inside) {
+        if (values.counts[e] && column.inside) {
           values.evaluate(terms, e, [&](int v, A weight, A value) {
             const A term = kFactor ? value * static_cast<A>(factors[e].at[v]) : value;
-            sums[e] += weight * term;
+            if (column.span.has(v)) sums[e] += weight * term;
             out.at[v] = static_cast<T>(weight * term);
           });
         }
-        if (!kSummed && inside && first + e < edges) {
+        if (!kSummed && column.inside && first + e < edges) {
           const int64_t at = int64_t{base + first + e} * (terms.outer * terms.inner);
           T* to = static_cast<T*>(args.out) + (outer * terms.inner + inner) + at;
-          stream(out, reinterpret_cast<Pack<T, V>*>(to));
+          column.span.write(out, to);
         }
       }
       if constexpr (kSummed) {
@@ -128,10 +127,10 @@ template <class Reader, bool kSummed, bool kFactor>
 void launch_map(const MapArgs& args, const Context& context) {
   constexpr int V = Reader::kWidth;
   const EdgeTerms& terms = args.terms;
-  int line_bits = team_bits(greater(terms.inner / V, kSummed ? Reader::kInFlight : 1));
+  int line_bits =
+      team_bits(greater(Reader::Span::lanes_for(terms.inner), kSummed ? Reader::kInFlight : 1));
   const int widest = team_bits(int64_t{terms.outer} << line_bits);
-  const int bits =
-      V > 1 ? cached_team_bits(widest, terms.message, args.edges, context.device) : widest;
+  const int bits = cached_team_bits(widest, terms.message, args.edges, context.device);
   line_bits = lesser(line_bits, bits);
   const int stretches = kSummed ? 1 : divide_up(terms.inner, V << line_bits);
   const int64_t slabs = stretches * divide_up(terms.outer, 1 << (bits - line_bits));
@@ -160,9 +159,9 @@ void map(const MapArgs& given, const Context& context) {
   }
   dispatch_dtype(args.terms.dtype, [&](auto element) {
     using T = decltype(element);
-    dispatch_reader<T, Gating::kPerEdge>(args.terms, args.factor, true, [&](auto tag) {
+    dispatch_reader<T, Gating::kPerEdge, true>(args.terms, args.factor, true, [&](auto tag) {
       using Reader = typename decltype(tag)::type;
-      if constexpr (Reader::kCopies && !Reader::kGated && Reader::kWidth > 1) {
+      if constexpr (Reader::kCopies && !Reader::kGated && Reader::Span::kPacked) {
         if (args.summed && !args.terms.mask.data && !args.terms.message.weight.data) {
           return launch_map<typename Reader::template With<Extras::kNone>, true, true>(args,
                                                                                        context);

@@ -1,19 +1,15 @@
 // Evaluates the edges' messages for the reduce and map kernels. A team is a power-of-two number of
 // neighbouring lanes. Each lane finds the rows of one edge; the team then reads those edges a few
-// at a time, each lane V columns of them. Reading is collective: the whole warp has to take part.
+// at a time, each lane its Span of them. Reading is collective: the whole warp has to take part.
 #pragma once
 
 #include "common/edges.h"
-#include "cuda/lanes.cuh"
+#include "cuda/spans.cuh"
 
 namespace gnnlayers::cuda {
 
 // Any combine, chosen at run time. Only the ones that layers spend their time in get own kernels.
 struct AnyCombine {};
-
-struct Column {
-  int outer, inner;
-};
 
 // The edges that lanes `first`, `first + 1`, ... of a team have found.
 struct Finders {
@@ -27,25 +23,26 @@ struct Finders {
 
 // A lane's columns of an operand. These kernels are bound by their instructions, so finding a row
 // has to be a single multiply-add.
-template <class T, int V>
+template <class T, class Span>
 class Cursor {
  public:
-  __device__ Cursor(const Operand& operand, Column column)
-      : start_(reinterpret_cast<const char*>(operand.at<T>(0, column.outer, column.inner))) {
-    asm("" : "+l"(start_));  // or the compiler saves the registers by working it out at each use
-  }
+  __device__ Cursor(const Operand& operand, int outer, int inner, Span span)
+      : start_(Lane<T, 1>::pinned(reinterpret_cast<const char*>(operand.at<T>(0, outer, inner)))),
+        span_(span) {}
+
+  __device__ Cursor(const Operand& operand, Column<Span> column)
+      : Cursor(operand, column.outer, column.inner, column.span) {}
 
   template <bool kMayStream = false>
-  __device__ Pack<T, V> load(const Operand& operand, int row) const {
-    using Word = WordOf<sizeof(Pack<T, V>)>;
+  __device__ Pack<T, Span::kWidth> load(const Operand& operand, int row) const {
     const uint64_t offset = uint64_t{static_cast<uint32_t>(row)} * operand.row_bytes;
-    const Word* from = reinterpret_cast<const Word*>(start_ + offset);
-    const Word word = kMayStream && operand.streamed ? __ldcs(from) : __ldg(from);
-    return reinterpret_cast<const Pack<T, V>&>(word);
+    return span_.read(reinterpret_cast<const T*>(start_ + offset), operand.inner_stride,
+                      kMayStream && operand.streamed);
   }
 
  private:
   const char* start_;
+  Span span_;
 };
 
 __device__ inline int unchecked_row(const Operand& operand, int position) {
@@ -64,9 +61,10 @@ enum class Extras {
 };
 
 // One message of N edges.
-template <class T, int V, class Combine, Extras kExtras, int N>
+template <class T, class Span, class Combine, Extras kExtras, int N>
 struct MessageReader {
   using A = Accumulator<T>;
+  static constexpr int V = Span::kWidth;
   static constexpr bool kBinary = !std::is_same_v<Combine, Copy>;
 
   struct Rows {
@@ -112,15 +110,15 @@ struct MessageReader {
     }
   };
 
-  Cursor<T, V> lhs, rhs;
+  Cursor<T, Span> lhs, rhs;
   int outer;
 
-  __device__ MessageReader(const Message& message, Column column)
+  __device__ MessageReader(const Message& message, Column<Span> column)
       : lhs(message.lhs, column), rhs(message.rhs, column), outer(column.outer) {}
 
   __device__ void load(const Message& message, const Rows& rows, Finders finders, int e,
                        int lhs_row, bool counts, Values& values) const {
-    if (counts) values.lhs[e] = lhs.template load < kBinary && (V > 1) > (message.lhs, lhs_row);
+    if (counts) values.lhs[e] = lhs.template load<kBinary>(message.lhs, lhs_row);
     if constexpr (kBinary) {
       const int row = finders.get(e, rows.rhs);
       if (counts && message.rhs.data) values.rhs[e] = rhs.load(message.rhs, row);
@@ -136,7 +134,7 @@ struct MessageReader {
       }
       return;
     }
-    const Cursor<A, 1> weight(message.weight, {outer, 0});
+    const Cursor<A, Packed<1>> weight(message.weight, outer, 0, {});
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       const int row = finders.get(e, rows.weight);
@@ -149,23 +147,25 @@ struct MessageReader {
 enum class Gating { kNone, kPerEdge, kPerGroup };
 
 // A message behind the mask and the gate, N edges at a time.
-template <class T, int V, class Combine, Gating kGating, Extras kExtras = Extras::kAll,
+template <class T, class SpanType, class Combine, Gating kGating, Extras kExtras = Extras::kAll,
           int N = kGating == Gating::kPerEdge ? 2 : 4>
 class EdgeReader {
  public:
   using Element = T;
+  using Span = SpanType;
   using A = Accumulator<T>;
-  using Shallow = EdgeReader<T, V, Combine, kGating, kExtras, 2>;
+  using Shallow = EdgeReader<T, Span, Combine, kGating, kExtras, 2>;
   template <Extras kFewer>
-  using With = EdgeReader<T, V, Combine, kGating, kFewer, N>;
-  static constexpr int kWidth = V, kInFlight = N;
+  using With = EdgeReader<T, Span, Combine, kGating, kFewer, N>;
+  static constexpr int kWidth = Span::kWidth, kInFlight = N;
   static constexpr bool kGated = kGating != Gating::kNone, kRivals = kGating == Gating::kPerEdge;
   static constexpr bool kCopies = std::is_same_v<Combine, Copy>;
   static constexpr bool kBare = kExtras == Extras::kNone;
   static constexpr int kOperands = (kCopies ? 1 : 2) * (1 + kRivals) + kGated;
 
  private:
-  using Reader = MessageReader<T, V, Combine, kExtras, kInFlight>;
+  static constexpr int V = kWidth;
+  using Reader = MessageReader<T, Span, Combine, kExtras, kInFlight>;
 
  public:
   // Until `fetch`, an edge that counts for nothing. `fetch` waits for no load, so a caller can run
@@ -217,7 +217,7 @@ class EdgeReader {
     }
   };
 
-  __device__ EdgeReader(const EdgeTerms& terms, Column column, int group = -1)
+  __device__ EdgeReader(const EdgeTerms& terms, Column<Span> column, int group = -1)
       : message_(terms.message, column),
         rival_(terms.gate.message, column),
         extreme_(terms.gate.extreme, column) {
@@ -256,7 +256,7 @@ class EdgeReader {
 
  private:
   Reader message_, rival_;
-  Cursor<T, V> extreme_;
+  Cursor<T, Span> extreme_;
   Pack<T, V> own_;
 };
 
@@ -265,11 +265,13 @@ class EdgeReader {
 // spilled index is waited for at once. The estimate is fitted to the compiler's reports.
 template <class Reader>
 constexpr int resident_blocks_for(int bytes) {
-  const int pack = divide_up(sizeof(typename Reader::Element) * Reader::kWidth, 4);
+  constexpr bool kPacked = Reader::Span::kPacked;
+  constexpr bool kOne = Reader::kWidth == 1;
+  constexpr int kPack = kOne ? divide_up(sizeof(typename Reader::Element), 4) : 4;  // registers
   const bool wide = sizeof(typename Reader::A) == 8 || Reader::kWidth == 8;
   const int registers = (wide ? 50 : 36) + 4 * !Reader::kCopies + 8 * Reader::kGated +
-                        Reader::kOperands * (Reader::kInFlight * pack + 2) + bytes / 4 -
-                        10 * Reader::kBare;
+                        Reader::kOperands * (Reader::kInFlight * kPack + 2) + bytes / 4 +
+                        8 * !(kPacked || kOne) - 10 * Reader::kBare;
   return registers <= 48 ? 5 : registers <= 64 ? 4 : registers <= 80 ? 3 : 2;
 }
 
@@ -285,8 +287,9 @@ struct Tag {
 };
 
 // Calls body with the Tag of the EdgeReader that fits `terms` and, if present, `extra`. Copies
-// behind a gate get a kernel with kQuickGate, if `quick_gate` allows it.
-template <class T, Gating kQuickGate, class Body>
+// behind a gate get a kernel with kQuickGate, if `quick_gate` allows it. With kNarrowToo, so do
+// rows that leave each lane one column.
+template <class T, Gating kQuickGate, bool kNarrowToo, class Body>
 void dispatch_reader(const EdgeTerms& terms, const Operand& extra, bool quick_gate, Body body) {
   bool vectors = terms.inner % kVector<T> == 0;
   for (const Operand* operand : {&terms.message.lhs, &terms.message.rhs, &terms.gate.message.lhs,
@@ -295,24 +298,27 @@ void dispatch_reader(const EdgeTerms& terms, const Operand& extra, bool quick_ga
   }
   const bool copies = terms.message.combine == CombineKind::kCopy &&
                       terms.gate.message.combine == CombineKind::kCopy;
-  const auto with_width = [&](auto width) {
-    constexpr int V = decltype(width)::value;
+  const auto with_span = [&](auto tag) {
+    using Span = typename decltype(tag)::type;
     if (terms.gate.present()) {
-      if constexpr (V > 1) {
-        if (copies && quick_gate) return body(Tag<EdgeReader<T, V, Copy, kQuickGate>>{});
+      if constexpr (Span::kPacked) {
+        if (copies && quick_gate) return body(Tag<EdgeReader<T, Span, Copy, kQuickGate>>{});
       }
-      return body(Tag<EdgeReader<T, V, AnyCombine, Gating::kPerEdge>>{});
+      return body(Tag<EdgeReader<T, Span, AnyCombine, Gating::kPerEdge>>{});
     }
-    if (copies) return body(Tag<EdgeReader<T, V, Copy, Gating::kNone>>{});
-    if constexpr (V > 1) {
+    if (copies) return body(Tag<EdgeReader<T, Span, Copy, Gating::kNone>>{});
+    if constexpr (Span::kPacked) {
       if (terms.message.combine == CombineKind::kMul) {
-        return body(Tag<EdgeReader<T, V, Mul, Gating::kNone>>{});
+        return body(Tag<EdgeReader<T, Span, Mul, Gating::kNone>>{});
       }
     }
-    return body(Tag<EdgeReader<T, V, AnyCombine, Gating::kNone>>{});
+    return body(Tag<EdgeReader<T, Span, AnyCombine, Gating::kNone>>{});
   };
-  vectors ? with_width(std::integral_constant<int, kVector<T>>{})
-          : with_width(std::integral_constant<int, 1>{});
+  if constexpr (kNarrowToo) {
+    if (!vectors && terms.inner <= kLeastLine) return with_span(Tag<Spread<1>>{});
+  }
+  vectors ? with_span(Tag<Packed<kVector<T>>>{})
+          : with_span(Tag<Spread<kVector<Accumulator<T>>>>{});
 }
 
 }  // namespace gnnlayers::cuda

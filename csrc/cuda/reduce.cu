@@ -1,5 +1,5 @@
-// The reduce kernel. A team owns one chunk of the work list and one slab of columns, and a lane V
-// of those columns. Chunks of a split group leave partial results, which a second launch merges in
+// The reduce kernel. A team owns one chunk of the work list and one slab of columns, and a lane its
+// Span of those. Chunks of a split group leave partial results, which a second launch merges in
 // their order.
 #include "common/kernels.h"
 #include "cuda/messages.cuh"
@@ -13,17 +13,19 @@ constexpr int kBlock = 128;  // threads; few, since a block stays until its long
 
 // Maps a slab's blocks onto (item, lane).
 struct Teams {
-  int bits;
-  int columns;  // outer * inner
-  int items;
+  int bits, items;
+  int line_bits, lanes;  // `lanes` of all slabs serve one outer index
 
   Grid grid() const { return {divide_up(int64_t{items} << bits, kBlock), kBlock}; }
-  int64_t slabs(int width) const { return divide_up(columns, width << bits); }
+  int64_t slabs(int outer) const { return divide_up(int64_t{outer} * lanes, 1 << bits); }
 
   __device__ int lane() const { return threadIdx.x & ((1 << bits) - 1); }
 
-  __device__ int column(int first_slab, int width) const {
-    return (((first_slab + blockIdx.y) << bits) + lane()) * width;
+  template <class Span>
+  __device__ Column<Span> column(int first_slab, int outers, int inners) const {
+    const int number = ((first_slab + blockIdx.y) << bits) + lane();
+    const int outer = outers == 1 ? 0 : number / lanes;
+    return {outer, Span::first_of(number - outer * lanes, line_bits), line_bits, outers, inners};
   }
 
   __device__ WorkItem item(const WorkItem* work) const {
@@ -39,15 +41,16 @@ struct Partials {
 };
 
 // A lane's share of one group's statistics.
-template <class T, int V, class Reducer>
+template <class T, class Span, class Reducer>
 struct State {
   using A = Accumulator<T>;
-  static constexpr int kOutputs = Reducer::kOutputs;
+  static constexpr int V = Span::kWidth, kOutputs = Reducer::kOutputs;
 
+  Span span;
   Stats<A, kOutputs> stats[V];
   int count = 0;  // of edges
 
-  __device__ State() {
+  __device__ explicit State(Span span) : span(span) {
 #pragma unroll
     for (auto& column : stats) column = Reducer::template identity<A>();
   }
@@ -58,15 +61,15 @@ struct State {
     Pack<Out, V> pack;
 #pragma unroll
     for (int v = 0; v < V; ++v) pack.at[v] = static_cast<Out>(stats[v].at[k]);
-    auto* to = reinterpret_cast<Pack<Out, V>*>(static_cast<Out*>(out) + at);
-    kStream ? stream(pack, to) : void(*to = pack);
+    span.write(pack, static_cast<Out*>(out) + at, kStream);
   }
 
   __device__ void scale_and_start(const ReduceArgs& args, int group, int column) {
     if (!args.scale && !args.start.data) return;
     const A scale = args.scale ? __ldg(static_cast<const A*>(args.scale) + group) : 1;
-    const auto start =
-        args.start.data ? Lane<T, V>::read(args.start.at<T>(group, 0, column)) : Pack<T, V>{};
+    const auto start = args.start.data
+                           ? span.read(args.start.at<T>(group, 0, column), args.start.inner_stride)
+                           : Pack<T, V>{};
     const A factor = args.start_factor<T>();
 #pragma unroll
     for (int v = 0; v < V; ++v)
@@ -105,20 +108,17 @@ __global__ void __launch_bounds__(kBlock, kResident<Reader, Reducer>)
   using T = typename Reader::Element;
   const EdgeTerms& terms = args.terms;
   const WorkItem chunk = teams.item(args.grouping.work);
-  // A lane beyond the last column still finds edges for its team, and reads the first column.
-  const int column = teams.column(first_slab, Reader::kWidth);
-  const int read = column < teams.columns ? column : 0;
-  const Column place =
-      terms.outer == 1 ? Column{0, read} : Column{read / terms.inner, read % terms.inner};
+  using Span = typename Reader::Span;
+  const auto place = teams.column<Span>(first_slab, terms.outer, terms.inner);
   const Reader reader(terms, place, chunk.group);
   const int team = 1 << teams.bits;
 
   if (std::is_same_v<Reducer, Sum> && chunk.group >= 0) {
-    if (args.start.row_bytes) prefetch(args.start.at<T>(chunk.group, 0, read));
+    if (args.start.row_bytes) prefetch(args.start.at<T>(chunk.group, 0, place.inner));
     if (args.scale) prefetch(static_cast<const A*>(args.scale) + chunk.group);
   }
 
-  State<T, Reader::kWidth, Reducer> state;
+  State<T, Span, Reducer> state(place.span);
   int position = chunk.begin + teams.lane();
   typename Reader::Rows next;
   if (position < chunk.end) next.fetch(terms, position);
@@ -142,12 +142,13 @@ __global__ void __launch_bounds__(kBlock, kResident<Reader, Reducer>)
     }
   }
 
-  if (chunk.group < 0 || column >= teams.columns) return;
-  if (chunk.slot < 0) return state.finish(args, chunk.group, column, teams.columns);
+  if (chunk.group < 0 || !place.inside) return;
+  const int column = place.outer * terms.inner + place.inner, columns = terms.outer * terms.inner;
+  if (chunk.slot < 0) return state.finish(args, chunk.group, column, columns);
 #pragma unroll
   for (int k = 0; k < Reducer::kOutputs; ++k) {
     const int64_t line = int64_t{chunk.slot} * Reducer::kOutputs + k;
-    state.template store<A, false>(k, partials.values, line * teams.columns + column);
+    state.template store<A, false>(k, partials.values, line * columns + column);
   }
   if (column == 0) partials.counts[chunk.slot] = state.count;
 }
@@ -158,10 +159,12 @@ __global__ void __launch_bounds__(kBlock)
                  int first_slab) {
   constexpr int kOutputs = Reducer::kOutputs, kInFlight = 8 / kOutputs;
   const WorkItem split = teams.item(args.grouping.work + args.grouping.chunks());
-  const int column = teams.column(first_slab, V);
-  if (split.group < 0 || column >= teams.columns) return;
+  const int columns = args.terms.outer * args.terms.inner;
+  const auto place = teams.column<Packed<V>>(first_slab, 1, columns);
+  const int column = place.inner;
+  if (split.group < 0 || !place.inside) return;
 
-  State<T, V, Reducer> state;
+  State<T, Packed<V>, Reducer> state(place.span);
   const int first = split.begin / kChunk, last = (split.end - 1) / kChunk;
 #pragma unroll 1
   for (int block = first; block <= last; block += kInFlight) {
@@ -173,7 +176,7 @@ __global__ void __launch_bounds__(kBlock)
       counts[i] = partials.counts[slot];
 #pragma unroll
       for (int k = 0; k < kOutputs; ++k) {
-        const int64_t at = int64_t{slot * kOutputs + k} * teams.columns + column;
+        const int64_t at = int64_t{slot * kOutputs + k} * columns + column;
         parts[i][k] = *reinterpret_cast<const Pack<A, V>*>(partials.values + at);
       }
     }
@@ -190,15 +193,16 @@ __global__ void __launch_bounds__(kBlock)
       }
     }
   }
-  state.finish(args, split.group, column, teams.columns);
+  state.finish(args, split.group, column, columns);
 }
 
 template <class Reader, class Reducer>
 void launch_reduce(const ReduceArgs& args, const Context& context) {
   using A = typename Reader::A;
-  constexpr int V = Reader::kWidth;
+  using Span = typename Reader::Span;
+  constexpr int V = Span::kWidth;
   const Grouping& grouping = args.grouping;
-  const int columns = args.terms.outer * args.terms.inner;
+  const int outer = args.terms.outer, inner = args.terms.inner, columns = outer * inner;
   const bool may_split = grouping.positions > kChunk;
   Partials<A> partials{};
   if (may_split) {
@@ -206,16 +210,22 @@ void launch_reduce(const ReduceArgs& args, const Context& context) {
     partials.values = context.workspace<A>(values + slots);
     partials.counts = reinterpret_cast<int32_t*>(partials.values + values);
   }
-  int bits = team_bits(greater(columns / V, Reader::kInFlight));  // a finder for each in flight
-  if (V > 1) bits = cached_team_bits(bits, args.terms.message, grouping.positions, context.device);
-  const Teams chunks{bits, columns, static_cast<int>(grouping.chunks())};
-  launch_slabs(reduce_chunks<Reader, Reducer>, chunks.grid(), chunks.slabs(V), context, args,
+  const int own_bits = Span::kPacked ? 0 : team_bits(Span::lanes_for(inner));
+  const auto lanes_in = [&](int line_bits) -> int {
+    return divide_up(inner, V << line_bits) << line_bits;
+  };
+  // A team has a finder for each edge in flight.
+  const int widest = team_bits(greater(outer * lanes_in(own_bits), Reader::kInFlight));
+  const int bits = cached_team_bits(widest, args.terms.message, grouping.positions, context.device);
+  const int line_bits = lesser(own_bits, bits);
+  const Teams chunks{bits, static_cast<int>(grouping.chunks()), line_bits, lanes_in(line_bits)};
+  launch_slabs(reduce_chunks<Reader, Reducer>, chunks.grid(), chunks.slabs(outer), context, args,
                chunks, partials);
   if (!may_split) return;
-  constexpr int kMerged = lesser(V, kVector<A>);
-  const Teams splits{team_bits(columns / kMerged), columns, grouping.blocks()};
+  constexpr int kMerged = Span::kPacked ? kVector<A> : 1;
+  const Teams splits{team_bits(columns / kMerged), grouping.blocks(), 0, columns / kMerged};
   launch_slabs(merge_chunks<typename Reader::Element, kMerged, Reducer>, splits.grid(),
-               splits.slabs(kMerged), context, args, splits, partials);
+               splits.slabs(1), context, args, splits, partials);
 }
 
 // Compiles only what the ops ask for, and leaner kernels for the plain copies that layers run on.
@@ -231,7 +241,7 @@ void choose_reduce(const ReduceArgs& args, const Context& context) {
   } else if constexpr (Reader::kGated && !Reader::kRivals) {
     launch_reduce<Bare, Reducer>(args, context);
   } else {
-    if constexpr (Reader::kCopies && Reader::kWidth > 1 && Reducer::kNarrow == 1) {
+    if constexpr (Reader::kCopies && (Reader::Span::kPacked || kSums) && Reducer::kNarrow == 1) {
       if (!mask.data && !weight.data) return launch_reduce<Bare, Reducer>(args, context);
       if constexpr (kSums) {
         if (!mask.data && !weight.outer_stride) return launch_reduce<Weighted, Sum>(args, context);
@@ -253,7 +263,7 @@ void reduce(const ReduceArgs& given, const Context& context) {
   const bool own_rival = args.keys && rival.lhs.index == args.keys && !rival.weight.data &&
                          !terms.message.weight.data && !terms.mask.data;
   dispatch_dtype(terms.dtype, [&](auto element) {
-    dispatch_reader<decltype(element), Gating::kPerGroup>(
+    dispatch_reader<decltype(element), Gating::kPerGroup, false>(
         terms, args.start, own_rival, [&](auto tag) {
           dispatch_reducer(args.reducer, [&](auto reducer) {
             choose_reduce<typename decltype(tag)::type, decltype(reducer)>(args, context);

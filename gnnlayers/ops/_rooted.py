@@ -26,10 +26,9 @@ class _Options(NamedTuple):
     sizes: list[int]
 
 
-def _product(x: Tensor, weight: Tensor, width: int, bias: Any = None, ptr: Any = None) -> Tensor:
-    out = kernels.empty(x, x.shape[0], width)
-    kernels.typed_matmul([(x, None, out, None, weight, bias)], ptr)
-    return out
+def _start_of(out: Tensor) -> Tensor:
+    """Room for the rows that a sum into `out` starts from. A GPU can add to them in place."""
+    return out if out.is_cuda else kernels.empty(out, *out.shape)
 
 
 def _differentiate(product: Any, ptr: Tensor | None, weight: Tensor, by_x: Tensor | None) -> None:
@@ -58,9 +57,10 @@ class _Rooted(FusedOp[_Options]):
         x, weight, root, bias = values
         out, sums = self.allocate(values, indices, options)
         write_row_sum(Edges(options.sizes, indices[6:]), _PAIR, x, None, indices[0], None, [sums])
-        width = out.shape[1]
-        terms = _product(sums, weight, width, ptr=indices[1])
-        sum_terms(terms, indices[3:6], out, _product(x, root, width, bias))
+        terms, own = kernels.empty(x, sums.shape[0], out.shape[1]), _start_of(out)
+        kernels.typed_matmul([(sums, None, terms, None, weight, None)], indices[1])
+        kernels.typed_matmul([(x, None, own, None, root, bias)], None)
+        sum_terms(terms, indices[3:6], out, own)
         return [out, sums]
 
     def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
@@ -79,12 +79,10 @@ class _Rooted(FusedOp[_Options]):
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
     ) -> None:
         (x, weight, root, _, sums), (shares, ptr, node) = values, indices[:3]
-        if grad.stride(1) != 1:
-            grad = grad.contiguous()  # once, where every kernel would
         width = x.shape[1]
         by_sums = own = by_root = None
         if outs[0] is not None:
-            by_sums, own = kernels.empty(x, node.shape[0], width), kernels.empty(x, *x.shape)
+            by_sums, own = kernels.empty(x, node.shape[0], width), _start_of(outs[0])
         if outs[2] is not None or outs[3] is not None:
             by_root = kernels.empty(root, *root.shape) if outs[2] is None else outs[2]
         _differentiate((sums, None, grad, node, outs[1], None), ptr, weight, by_sums)

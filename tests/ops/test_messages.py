@@ -214,10 +214,11 @@ def test_more_columns_than_one_launch_has_slabs(device):
 
 
 @pytest.mark.parametrize("op", ["mul", "dot"])
-def test_rows_that_are_gathered_a_narrow_slab_at_a_time(device, op):
+@pytest.mark.parametrize("width", [72, 75])
+def test_rows_that_are_gathered_a_narrow_slab_at_a_time(device, op, width):
     """On a GPU, they are too many for its cache at their full width."""
     edge_index = torch.randint(2**17, (2, 2**19 + 77)).to(device)
-    x, some = torch.randn(2**17, 72, device=device), slice(None, None, 1001)
+    x, some = torch.randn(2**17, width, device=device), slice(None, None, 1001)
     source, target = edge_index[:, some]
     assert_near(gsddmm(edge_index, op, x, x)[some], combine(op, x[source].double(), x[target]))
     if op == "mul":
