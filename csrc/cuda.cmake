@@ -58,7 +58,8 @@ execute_process(
 
 add_library(cuda_kernels OBJECT
   csrc/cuda/reduce.cu csrc/cuda/group.cu csrc/cuda/map.cu csrc/cuda/sparse_product.cu
-  csrc/cuda/relate.cu csrc/cuda/attend.cu csrc/cuda/norm.cu csrc/cuda/indices.cu csrc/cuda/device.cu
+  csrc/cuda/relate.cu csrc/cuda/attend/kernel.cu csrc/cuda/norm.cu csrc/cuda/indices.cu
+  csrc/cuda/device.cu
   csrc/cuda/matmul/dispatch.cu csrc/cuda/matmul/split_tf32.cu csrc/cuda/matmul/tf32.cu
   csrc/cuda/matmul/float16.cu csrc/cuda/matmul/bfloat16.cu csrc/cuda/matmul/float64.cu)
 add_library(cuda_options INTERFACE)

@@ -335,7 +335,8 @@ void call_attend(py::tuple where, int dtype, py::tuple kind, py::tuple grouping,
                               address(outs[5]),
                               address(outs[6]),
                               address(outs[7]),
-                              address(outs[8])});
+                              address(outs[8]),
+                              address(outs[9])});
 }
 
 void call_normalise(py::tuple where, int dtype, py::list values, py::handle upstream,

@@ -76,6 +76,11 @@ struct AttendArgs {
 
   void *out, *normalisers, *scalars, *summaries;
   void *value_gradient, *source_gradient, *target_gradient, *edge_gradient, *att_gradient;
+  // CUDA only, with `scalars`; may be null. [targets, 2, heads, width] in the accumulator's type:
+  // the rows whose dot products with a target's upstream gradient are its mean and the gradient of
+  // its scalar. The first step writes them, and then the second reads no edge.
+  void* digests;
+  int slab_heads = 0;  // CUDA only, and set there: a power of two that divides `heads`, or all
 
   GNN_INLINE int neighbours() const {
     return step == AttendStep::kSourceGradient ? upstream.rows : value.rows;

@@ -1,12 +1,17 @@
 // The exponential of a number that is not positive, as a softmax needs it.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 
 #include "common/base.h"
 
 namespace gnnlayers {
+
+// Where the search for the largest score starts: finite, so that a score of -inf gets weight 0.
+template <class A>
+constexpr A kNoScore = sizeof(A) == 8 ? -DBL_MAX : -FLT_MAX;
 
 GNN_INLINE double decay(double x) { return ::exp(x); }
 

@@ -2,8 +2,6 @@
 // functor here and one case in `dispatch_reducer`; both devices then have it.
 #pragma once
 
-#include <cfloat>
-
 #include "common/exp.h"
 
 namespace gnnlayers {
@@ -16,8 +14,8 @@ struct Stats {
 };
 
 // Whether a message, rounded to the output's type, is the extreme that its group stored. A NaN is.
-template <class A>
-GNN_INLINE bool is_extreme(A message, A extreme) {
+template <class Word>
+GNN_INLINE auto is_extreme(Word message, Word extreme) {
   return (message == extreme) | (message != message);
 }
 
@@ -116,10 +114,9 @@ struct Moments : Sum {
 // The online softmax: the largest score, and one over the sum of exp(score - largest).
 struct Softmax {
   static constexpr int kOutputs = 2, kNarrow = 0;
-  // Finite, so that subtracting it from a score of -inf gives no NaN.
   template <class A>
   GNN_INLINE static Stats<A, 2> identity() {
-    return {{static_cast<A>(sizeof(A) == 8 ? -DBL_MAX : -FLT_MAX), 0}};
+    return {{kNoScore<A>, 0}};
   }
   template <class T, class A>
   GNN_INLINE static Stats<A, 2> term(A weight, A value) {

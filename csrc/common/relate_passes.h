@@ -276,7 +276,7 @@ class GradientPass : public RelatePass<Lane, Relation, Total> {
         bool tied = false;
         GNN_UNROLL
         for (int i = 0; i < kCount; ++i) {
-          tied |= ties(times(factor, message(edge, i)), edge.slopes[k - kLate][i]);
+          tied |= is_extreme(times(factor, message(edge, i)), edge.slopes[k - kLate][i]);
         }
         edge.slopes[k] = {};
         if (tied) edge.slopes[k] = place_.read(Base::row_of(slopes_, args.second, edge.target), k);

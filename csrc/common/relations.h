@@ -68,13 +68,8 @@ GNN_INLINE A sign_of(AggregateKind kind) {
 }
 
 template <class Word>
-GNN_INLINE auto ties(Word message, Word extreme) {
-  return (message == extreme) | (message != message);
-}
-
-template <class Word>
 GNN_INLINE Word if_extreme(Word message, Word extreme, Word grad) {
-  return ties(message, extreme) ? grad : Word{};
+  return is_extreme(message, extreme) ? grad : Word{};
 }
 
 // The part of `grad` that `mine` gets in max(mine, theirs): half in a tie, as in torch.maximum.
@@ -161,7 +156,7 @@ struct Peak {
 
 // PNA. Statistics: sum, max, min, and sum of squares, which the weight enters once. Features: mean,
 // max, min, deviation. Slopes: the gradient of the sum, and twice that of the squares; the edges'
-// max and min; and the gradients of those kExtremes, which reach only a message that `ties`.
+// max and min; and the gradients of those kExtremes, which reach only a message that is one.
 struct Principal {
   static constexpr int kStats = 4, kFeatures = 4, kSlopes = 6, kExtremes = 2;
   static constexpr bool kLinear = false;

@@ -1,16 +1,10 @@
 // The attend kernel's scores. A new score is one functor and one dispatch case.
 #pragma once
 
-#include <cfloat>
-
 #include "common/attend.h"
 #include "common/words.h"
 
 namespace gnnlayers {
-
-// Where the search for the largest score starts: finite, so that a score of -inf gets weight 0.
-template <class A>
-constexpr A kNoScore = sizeof(A) == 8 ? -DBL_MAX : -FLT_MAX;
 
 template <class Word, class A>
 GNN_INLINE Word leaky(Word x, A slope) {

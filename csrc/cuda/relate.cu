@@ -71,7 +71,8 @@ __device__ void add_edges(const RelateArgs& args, const Pass& pass, int begin, i
       for (int e = 0; e < N; ++e) {
         const int a = __shfl_sync(kAllLanes, first, finder + e, team);
         const int b = __shfl_sync(kAllLanes, second, finder + e, team);
-        if ((found[e] = a >= 0)) edges[e] = pass.read(args, a, b);
+        found[e] = a >= 0;
+        if (found[e]) edges[e] = pass.read(args, a, b);
       }
 #pragma unroll
       for (int e = 0; e < N; ++e) {

@@ -137,7 +137,7 @@ class LoopedAttentionConv(AttentionConv):
             and (self.concat or self.heads == 1)
             and not batch
         ):
-            operands, bias = Operands(*operands[:5], bias.view(1, *value.shape[1:])), None
+            operands, bias = Operands(*operands[:5], bias), None
         attended = self._attend(looped, score, operands, self.negative_slope, with_weights)
         out = self._joined(cast(attended.out, dtype), batch)
         if self.res is not None and pair[1] is not None:

@@ -6,20 +6,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gnnlayers._backend import kernels
+from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.fused import FusedOp
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers._backend.op import Tensors
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops import _attend_reference as reference
-from gnnlayers.ops._attend_reference import SOURCE, TARGET, Operands
+from gnnlayers.ops._attend_reference import Operands
 from gnnlayers.ops._bias import column_sums
 from gnnlayers.ops._checks import cast
 from gnnlayers.ops._dropout import draw_seed, dropped, threshold_and_scale
-from gnnlayers.ops._message import EDGE
+from gnnlayers.ops._edges import wants_gradient
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET
 
 # Of the kernel. Wider heads take the reference's way, which runs on other kernels.
 _WIDEST_HEAD, _WIDEST_LEAN_HEAD = 256, 128
+# From this mean degree on, GAT keeps two rows for each target, to spare a pass over the edges that
+# takes at least twice as long as writing and reading them.
+_DIGESTED_DEGREE = 8
 
 
 class _Options(NamedTuple):
@@ -27,10 +31,20 @@ class _Options(NamedTuple):
     sizes: list[int]
     factor: float
     dropout: float
+    digests: bool
 
 
-def _projects(values: Tensors, options: _Options) -> bool:
-    return options.score == "additive" and values[4] is not None
+def _projects(score: str, att: Tensor | None) -> bool:
+    return score == "additive" and att is not None
+
+
+def _digests(edges: Edges, score: str, operands: Operands) -> bool:
+    return (
+        not modes.may_reach(_DIGESTED_DEGREE * edges.sizes[TARGET], edges.sizes[EDGE])
+        and _projects(score, operands.att)
+        and operands.value.is_cuda
+        and (wants_gradient(operands.value) or wants_gradient(operands.att))
+    )
 
 
 def _run(step: str, values: list[Any], indices: Tensors, options: _Options, outs: Any) -> None:
@@ -43,21 +57,24 @@ def _run(step: str, values: list[Any], indices: Tensors, options: _Options, outs
 
 class _Attend(FusedOp[_Options]):
     """values: `Operands`. indices: the dropout's seed, then the edges'. Outputs: the result, the
-    softmax's normalisers, and the scalars if they are made here."""
+    softmax's normalisers, and perhaps the scalars and the digests of csrc/common/attend.h."""
 
     def allocate(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         value, targets = values[0], options.sizes[TARGET]
         (_, heads, width), wide = value.shape, accumulator(value.dtype)
         outs = [kernels.empty(value, targets, heads, width)]
         outs.append(kernels.empty(value, targets, heads, 2, dtype=wide))
-        if _projects(values, options):
+        if _projects(options.score, values[4]):
             outs.append(kernels.empty(value, 2, targets, heads, dtype=wide))
+        if options.digests:
+            outs.append(kernels.empty(value, targets, 2, heads, width, dtype=wide))
         return outs
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         outs = self.allocate(values, indices, options)
-        given, scalars = [*values[:4], None, *values[4:]], outs[2] if len(outs) > 2 else None
-        _run("forward", given, indices, options, [outs[0], outs[1], scalars, *[None] * 6])
+        out, normalisers, scalars, digests = [*outs, None, None][:4]
+        written = [out, normalisers, scalars, *[None] * 6, digests]
+        _run("forward", [*values[:4], None, *values[4:]], indices, options, written)
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
@@ -66,7 +83,7 @@ class _Attend(FusedOp[_Options]):
         edge = operands.edge if options.score == "dot" else None
         weights = dropped(weights, indices[0], options.dropout)
         out = reference.weighted(edges, weights, operands.value, edge)
-        return [out if operands.bias is None else out + operands.bias]
+        return [reference.biased(out, operands.bias)]
 
     def keep(self, values: Tensors, outputs: Tensors, needs: Any, options: _Options) -> Tensors:
         return [*values, *outputs[1:]]
@@ -74,28 +91,34 @@ class _Attend(FusedOp[_Options]):
     def gradients(
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
     ) -> None:
-        (value, source, target, edge, att, _, normalisers, *scalars), (*outs, by_bias) = (
-            values,
-            outs,
-        )
-        by_source = any(out is not None for out in (*outs[:2], *outs[3:]))
-        if scalars:
-            outs[2] = normalisers.new_empty(normalisers.shape[:2])
+        value, source, target, edge, att, _, normalisers, *more = values
+        scalars, digests = [*more, None, None][:2]
+        *outs, by_bias = outs
+        targets, heads, _ = normalisers.shape
+        by_source = not (outs[0] is outs[1] is outs[3] is outs[4] is None)
+        if scalars is not None:
+            outs[2] = kernels.empty(normalisers, targets, heads)
         if outs[3] is not None:
             outs[3].zero_()  # for the edges that count for nothing
-        if grad.stride(2) != 1:
-            grad = grad.contiguous()  # once, where both steps would
-        summaries = kernels.empty(normalisers, *normalisers.shape[:2], 4)
+        summaries = kernels.empty(normalisers, targets, heads, 4)
         given = [value, source, target, edge, grad, att, None]
-        outs = [None, normalisers, scalars[0] if scalars else None, summaries, *outs]
+        outs = [None, normalisers, scalars, summaries, *outs, digests]
         _run("target gradient", given, indices, options, outs)
         if by_source:
             _run("source gradient", given, indices, options, outs)
         if by_bias is not None:
-            column_sums(grad.flatten(1), by_bias.view(-1))
+            column_sums(grad.flatten(1), by_bias)
 
 
 _attend = _Attend("attend", _Options)
+
+
+def _padded(operand: Tensor | None, heads: int, width: int) -> Tensor | None:
+    if operand is None or operand.dim() == 2:
+        return operand
+    if operand.dim() == 1:
+        return pad(operand.view(heads, -1), (0, width - operand.shape[0] // heads)).flatten()
+    return pad(operand, (0, width - operand.shape[2]))
 
 
 def _fused(edges: Edges, score: str, operands: Operands, factor: float, dropout: float) -> Tensor:
@@ -111,14 +134,10 @@ def _fused(edges: Edges, score: str, operands: Operands, factor: float, dropout:
     lean = values[0].dtype == torch.float32 and widest <= _WIDEST_LEAN_HEAD and not has_rows
     padded = widest + -widest % (4 if lean else 8)
     if width != padded or keys != padded:
-        values = [
-            tensor
-            if tensor is None or tensor.dim() == 2
-            else pad(tensor, (0, padded - tensor.shape[2]))
-            for tensor in values
-        ]
+        values = [_padded(tensor, value.shape[1], padded) for tensor in values]
     indices = [draw_seed(dropout, value.device), *edges.tensors]
-    out = _attend(values, indices, _Options(score, edges.sizes, factor, dropout))[0]
+    options = _Options(score, edges.sizes, factor, dropout, _digests(edges, score, operands))
+    out = _attend(values, indices, options)[0]
     out = out if width == padded else out[..., :width].contiguous()
     return cast(out, dtype)
 
@@ -154,4 +173,4 @@ def attend(
     applied = dropped(weights, draw_seed(dropout, value.device), dropout)
     edge = operands.edge if score == "dot" and added is None else added
     out = reference.weighted(edges, applied, value, edge, reducer)
-    return Attended(out if operands.bias is None else out + operands.bias, weights, applied)
+    return Attended(reference.biased(out, operands.bias), weights, applied)

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops._edges import dot_edges, reduce_edges
-from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
 from gnnlayers.ops.softmax import softmax_over
-
-TARGET, SOURCE = 1, 2
 
 
 class Operands(NamedTuple):
@@ -31,7 +29,7 @@ class Operands(NamedTuple):
     target: Any = None
     edge: Any = None
     att: Any = None
-    bias: Any = None  # [1, H, C] like the values, to add to the result
+    bias: Any = None  # [H * C] like the values, to add to the result
 
 
 def _plus(rows: Tensor, other: Tensor | None, side: int = EDGE) -> Message:
@@ -67,6 +65,10 @@ def _scores(edges: Edges, score: str, operands: Operands, factor: float) -> Tens
 def weights_of(edges: Edges, score: str, operands: Operands, factor: float) -> Tensor:
     """[E, H], in the accumulator's type."""
     return softmax_over(edges, _scores(edges, score, operands, factor))
+
+
+def biased(out: Tensor, bias: Tensor | None) -> Tensor:
+    return out if bias is None else out + bias.view(out.shape[1:])
 
 
 def weighted(

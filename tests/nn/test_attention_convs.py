@@ -60,6 +60,45 @@ def test_options_match_pyg(device, name, options, weights):
     assert_same(*(results(c, *given, return_attention_weights=weights) for c in (ours, stock)))
 
 
+def dense_graph(device):
+    """On a GPU, GAT's backward takes a shorter way from a mean degree of 8 on."""
+    return torch.cat([awkward_graph(device)[0], torch.randint(38, (2, 1500)).to(device)], 1)
+
+
+@pytest.mark.parametrize(("heads", "width"), [(1, 1), (8, 16), (5, 36), (2, 200)])
+@pytest.mark.parametrize("options", [{}, {"add_self_loops": False, "edge_dim": 3}], ids=str)
+def test_gat_on_a_dense_graph_matches_pyg(device, dtype, heads, width, options):
+    edge_index = dense_graph(device)
+    given = double(40, 8, device=device), edge_index, *attributes(options, edge_index)
+    ours, stock = layers("GATConv", device, heads=heads, out_channels=width, **options)
+    assert_same(results(ours, *given), results(stock, *given))
+    if dtype == torch.float32 or width > 1:  # one channel's rounding moves scores over the kink
+        assert_near_float64(ours, dtype, *given)
+
+
+@pytest.mark.parametrize("options", [{}, {"edge_dim": 3}], ids=str)
+def test_wide_gat_on_a_sparse_graph_matches_pyg(device, dtype, options):
+    edge_index, _ = awkward_graph(device, 400, 400, hub=300)
+    given = double(400, 8, device=device), edge_index, *attributes(options, edge_index)
+    ours, stock = layers("GATConv", device, heads=3, out_channels=24, **options)
+    assert_same(results(ours, *given), results(stock, *given))
+    assert_near_float64(ours, dtype, *given)
+
+
+def test_gat_on_a_dense_graph_follows_dropout_and_the_mask(device):
+    edge_index, x = dense_graph(device), double(40, 8, device=device)
+    graph = Graph(edge_index, 40).masked((edge_index[0] % 5 > 0) & (edge_index[1] != 3))
+    conv, found = layers("GATConv", device, dropout=0.4, add_self_loops=False)[0], []
+    upstream = torch.randn(40, 15).to(x)
+    upstream[[3, 39]] = torch.nan  # of targets without edges, so it reaches the bias alone
+    for weights in (None, True):
+        torch.manual_seed(2)
+        out = conv(x, graph, return_attention_weights=weights)
+        out = out[0] if weights else out
+        found.append([out, *torch.autograd.grad(out, [x, conv.att_src, conv.att_dst], upstream)])
+    assert_same(*found)
+
+
 @each_layer
 @pytest.mark.parametrize("size", [(40, 30), (30, 40)])
 @pytest.mark.parametrize("options", [{"in_channels": (8, 6)}, {"edge_dim": 3}], ids=str)
@@ -256,7 +295,7 @@ def test_saves_nothing_for_each_edge(device, name, dropout):
     conv, saved = getattr(nn, name)(64, 16, heads=4, dropout=dropout).to(device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda t: t):
         conv(leaf(500, 64, device=device), torch.randint(500, (2, 50_000), device=device))
-    assert max(saved) == 500 * 64
+    assert max(saved) == 500 * 64 * (2 if (name, device) == ("GATConv", "cuda") else 1)
 
 
 @each_layer

@@ -102,10 +102,18 @@ def test_any_sizes(device, score, nodes, count, heads, width, edge):
 
 
 @each_score
-def test_many_nodes_match_the_formula(device, score):
+def test_many_nodes_of_few_edges_match_the_formula(device, dtype, score):
     edge_index = torch.randint(5000, (2, 30_000)).to(device)
-    inputs = operands(score, (5000, 5000), 4, 32, device=device, dtype=torch.float64)
+    inputs = operands(score, (5000, 5000), 4, 32, device=device, dtype=dtype)
     assert_follows_formula(score, edge_index, (5000, 5000), inputs)
+
+
+@each_score
+@pytest.mark.parametrize("heads", [3, 4])
+def test_heads_that_are_gathered_a_narrow_slab_at_a_time(device, score, heads):
+    """On a GPU, their rows are too many for its cache at the full width."""
+    edge_index, size = torch.randint(2**17, (2, 2**19 + 77)).to(device), (2**17, 2**17)
+    assert_follows_formula(score, edge_index, size, operands(score, size, heads, 12, device=device))
 
 
 @each_score

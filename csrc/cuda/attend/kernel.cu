@@ -2,7 +2,8 @@
 // its lanes finds one edge, and the team then reads those edges a few at a time. Chunks of a split
 // group leave their states, which a second launch of the same kernel merges in their order.
 #include "common/kernels.h"
-#include "cuda/attend_passes.cuh"
+#include "cuda/attend/forward.cuh"
+#include "cuda/attend/gradients.cuh"
 #include "cuda/slabs.cuh"
 
 namespace gnnlayers {
@@ -36,7 +37,8 @@ constexpr Occupancy occupancy() {
   if (sizeof(typename Pass::A) == 8) return {2, 2};
   if (Pass::kWidth > 4) return {2, Score::kRows ? 4 : 6};
   if (!Score::kRows) return {4, 7};
-  if (Pass::kBySource) return Score::kAtt ? Occupancy{1, 8} : Occupancy{2, 6};
+  if (Pass::kBySource)
+    return !Score::kAtt ? Occupancy{2, 6} : Pass::kNamesEdges ? Occupancy{1, 8} : Occupancy{2, 7};
   return {Score::kKeys ? 2 : 4, 7};
 }
 
@@ -49,7 +51,7 @@ template <class Pass, class A>
 __device__ void add_edges(const AttendArgs& args, Pass& pass, WorkItem chunk, int team,
                           int line_bits, A* state) {
   constexpr int N = kEdgesInFlight<Pass>, kDots = Pass::kDots;
-  const bool named = args.names_edges();
+  const bool named = Pass::kNamesEdges && args.names_edges();
   int position = chunk.begin + (threadIdx.x & (team - 1)), next = -1, next_id = 0;
   const auto fetch = [&] {
     next = -1;
@@ -63,7 +65,7 @@ __device__ void add_edges(const AttendArgs& args, Pass& pass, WorkItem chunk, in
   for (int left = __reduce_max_sync(kAllLanes, chunk.end - chunk.begin); left > 0; left -= team) {
     const int id = next_id;
     const bool exists = static_cast<unsigned>(next) < static_cast<unsigned>(args.neighbours());
-    const int neighbour = exists && (!args.mask || __ldg(args.mask + id)) ? next : -1;
+    const int neighbour = exists && (!named || !args.mask || __ldg(args.mask + id)) ? next : -1;
     position += team;
     fetch();
 #pragma unroll 1
@@ -75,7 +77,8 @@ __device__ void add_edges(const AttendArgs& args, Pass& pass, WorkItem chunk, in
       for (int e = 0; e < N; ++e) {
         const int row = __shfl_sync(kAllLanes, neighbour, finder + e, team);
         ids[e] = named ? __shfl_sync(kAllLanes, id, finder + e, team) : 0;
-        if ((found[e] = row >= 0)) pass.read(args, row, ids[e], edges[e]);
+        found[e] = row >= 0;
+        if (found[e]) pass.read(args, row, ids[e], edges[e]);
       }
       A dots[N][greater(kDots, 1)] = {};
       if constexpr (kDots > 0) {
@@ -91,6 +94,13 @@ __device__ void add_edges(const AttendArgs& args, Pass& pass, WorkItem chunk, in
             dot += __shfl_xor_sync(kAllLanes, dot, 1 << bit);
           }
         }
+      }
+      if constexpr (Pass::kRescales) {
+        A most = kNoScore<A>;
+#pragma unroll
+        for (int e = 0; e < N; ++e)
+          most = found[e] ? fmax(most, pass.score(edges[e], dots[e])) : most;
+        Pass::rescale(most, state);
       }
 #pragma unroll
       for (int e = 0; e < N; ++e) {
@@ -189,21 +199,31 @@ __global__ void __launch_bounds__(kThreads)
 
 constexpr int kSumParts = 256;
 
+// Logarithms of lanes: those of a head, of a team as wide as is of use, and of one that fits L2.
+struct Widths {
+  int line_bits, widest, bits;
+};
+
+template <class Pass>
+Widths widths_of(const AttendArgs& args, int groups, int neighbours, int device) {
+  const int line_bits = team_bits(args.width / Pass::kWidth), positions = args.grouping.positions;
+  const int widest = team_bits(greater(args.heads << line_bits, kEdgesInFlight<Pass>));
+  const int cached = cached_team_bits(widest, neighbours, positions, device);
+  // Slabs are fewer if each would fetch the whole sector of an additive score's scalars, or would
+  // begin and end short groups for the sake of one table of rows.
+  constexpr int kShortGroup = 64;
+  constexpr bool kOneTable = !Pass::Score::kKeys && !Pass::kBySource;
+  const bool fewer = Pass::kFetchesScalars || (kOneTable && positions / kShortGroup < groups);
+  return {line_bits, widest, greater(greater(line_bits, cached), fewer ? lesser(widest, 4) : 0)};
+}
+
 template <class Pass>
 void launch_pass(const AttendArgs& args, const Context& context) {
   using A = typename Pass::A;
   const Grouping& grouping = args.grouping;
-  const int line_bits = team_bits(args.width / Pass::kWidth), lanes = args.heads << line_bits;
-  const int widest = team_bits(greater(lanes, kEdgesInFlight<Pass>));
-  const int cached =
-      cached_team_bits(widest, args.neighbours(), grouping.positions, context.device);
-  // Slabs are fewer if each would fetch the whole sector of an additive score's scalars, or would
-  // begin and end short groups for the sake of one table of rows.
-  constexpr int kShortGroup = 64;
-  const bool fewer = Pass::kFetchesScalars ||
-                     (!Pass::Score::kKeys && grouping.positions / kShortGroup < grouping.groups);
-  const int bits = greater(greater(line_bits, cached), fewer ? lesser(widest, 4) : 0);
-
+  const auto [line_bits, widest, bits] =
+      widths_of<Pass>(args, grouping.groups, args.neighbours(), context.device);
+  const int lanes = args.heads << line_bits;
   const int splits = grouping.positions > kChunk ? grouping.blocks() : 0;
   Teams<A> chunks{bits,  line_bits, grouping.work, static_cast<int>(grouping.chunks()),
                   false, nullptr,   lanes,         nullptr};
@@ -236,20 +256,83 @@ void launch_pass(const AttendArgs& args, const Context& context) {
          columns, static_cast<A*>(args.att_gradient));
 }
 
-template <class T, int W, class Score, bool kEdgeRows>
-void launch_step(const AttendArgs& args, const Context& context) {
+// A line of lanes owns one head of one target.
+template <class Pass>
+__global__ void __launch_bounds__(kThreads)
+    recall_targets(const __grid_constant__ AttendArgs args, int line_bits) {
+  const int64_t line = thread_index() >> line_bits;
+  const int column = (threadIdx.x & ((1 << line_bits) - 1)) * Pass::kWidth;
+  const int last = args.grouping.groups - 1, target = lesser<int64_t>(line / args.heads, last);
+  const bool inside = line / args.heads <= last && column < args.width;
+  Pass pass(args, {static_cast<int>(line % args.heads), inside ? column : 0, inside, line_bits},
+            target);
+  typename Pass::A state[Pass::kState];
+  pass.recall(args, target, state);
+  pass.finish(args, target, state);
+}
+
+template <class Pass>
+void launch_recall(const AttendArgs& args, const Context& context) {
+  const int line_bits = team_bits(args.width / Pass::kWidth);
+  const int64_t lines = int64_t{args.grouping.groups} * args.heads;
+  launch(recall_targets<Pass>, threads_for(lines << line_bits), context, args, line_bits);
+}
+
+template <class T, int W, class Score, PerEdge kPerEdge>
+void launch_step(AttendArgs args, const Context& context) {
+  using TargetGradient = TargetGradientPass<T, W, Score, kPerEdge>;
+  using SourceGradient = SourceGradientPass<T, W, Score, kPerEdge>;
   if (args.width % W) throw std::logic_error("gnnlayers: a head must be padded to whole lanes");
+  if (args.step != AttendStep::kForward) {
+    const Widths last =
+        widths_of<SourceGradient>(args, args.value.rows, args.upstream.rows, context.device);
+    const int heads = 1 << (last.bits - last.line_bits);
+    args.slab_heads = args.heads % heads ? args.heads : heads;
+  }
   switch (args.step) {
     case AttendStep::kForward:
       if constexpr (!Score::kRows) {
-        if (args.scalars) return launch_pass<ProjectingPass<T, W>>(args, context);
+        if (args.digests) return launch_pass<ProjectingPass<T, W, kPerEdge, true>>(args, context);
+        if (args.scalars) return launch_pass<ProjectingPass<T, W, kPerEdge, false>>(args, context);
       }
-      return launch_pass<ForwardPass<T, W, Score, kEdgeRows>>(args, context);
+      return launch_pass<ForwardPass<T, W, Score, kPerEdge>>(args, context);
     case AttendStep::kTargetGradient:
-      return launch_pass<TargetGradientPass<T, W, Score, kEdgeRows>>(args, context);
+      if constexpr (!Score::kRows) {
+        if (args.digests) return launch_recall<TargetGradient>(args, context);
+      }
+      return launch_pass<TargetGradient>(args, context);
     case AttendStep::kSourceGradient:
-      return launch_pass<SourceGradientPass<T, W, Score, kEdgeRows>>(args, context);
+      return launch_pass<SourceGradient>(args, context);
   }
+}
+
+// Of a few edges, a group's time is its warp's wait for them, and wider lanes need fewer warps.
+bool has_short_groups(const AttendArgs& args) {
+  constexpr int kMeanDegree = 8, kLeastColumns = 64;
+  const int64_t nodes = int64_t{args.grouping.groups} + args.neighbours();  // alike in every step
+  return args.grouping.positions < nodes * kMeanDegree / 2 &&
+         args.heads * args.width >= kLeastColumns;
+}
+
+template <class T, int W, class Score>
+void launch_without_rows(const AttendArgs& args, const Context& context) {
+  args.names_edges() ? launch_step<T, W, Score, PerEdge::kScalars>(args, context)
+                     : launch_step<T, W, Score, PerEdge::kNothing>(args, context);
+}
+
+template <class T, class Score>
+void attend_as(const AttendArgs& args, const Context& context) {
+  constexpr int kWide = kWidestHead / kWarp;
+  if constexpr (sizeof(T) < 8) {
+    const bool wide = args.width > kWarp * kVector<T>;
+    if constexpr (!Score::kRows) {
+      if (wide || (args.width % kWide == 0 && has_short_groups(args)))
+        return launch_without_rows<T, kWide, Score>(args, context);
+    }
+    if (!wide && !(Score::kRows && args.edge.data))
+      return launch_without_rows<T, kVector<T>, Score>(args, context);
+  }
+  launch_step<T, kWide, Score, Score::kRows ? PerEdge::kRows : PerEdge::kScalars>(args, context);
 }
 
 }  // namespace
@@ -261,15 +344,7 @@ void attend(const AttendArgs& given, const Context& context) {
   const AttendArgs args = given.reading_scalars();
   dispatch_dtype(args.dtype, [&](auto element) {
     dispatch_score(args.score, [&](auto score) {
-      using T = decltype(element);
-      using Score = decltype(score);
-      // A lean kernel with one load for each row, and one that takes anything.
-      if constexpr (sizeof(T) < 8) {
-        if (args.width <= kWarp * kVector<T> && !(Score::kRows && args.edge.data)) {
-          return launch_step<T, kVector<T>, Score, false>(args, context);
-        }
-      }
-      launch_step<T, kWidestHead / kWarp, Score, Score::kRows>(args, context);
+      attend_as<decltype(element), decltype(score)>(args, context);
     });
   });
 }
