@@ -49,11 +49,16 @@ def check_factor(
     name: str, value: Any, shape: Sequence[int | None] | None, like: Tensor | None
 ) -> None:
     """Checks an operand that is to meet `like` in a product or a message."""
-    check_float(name, value, shape, None if like is None else like.device)
-    if like is None or value.dtype == like.dtype:
-        return
-    if _product_dtype(value) != _product_dtype(like):
-        raise ValueError(f"{name} must be {like.dtype} like the other operand, got {value.dtype}")
+    # The usual operand is passed without further calls, which a small graph's would feel.
+    usual = type(value) in modes.PLAIN and value.layout == torch.strided and value.dtype in FLOATS
+    if not (usual and (like is None or (value.dtype, value.device) == (like.dtype, like.device))):
+        check_float(name, value, shape, None if like is None else like.device)
+        if like is not None and _product_dtype(value) != _product_dtype(like):
+            raise ValueError(
+                f"{name} must be {like.dtype} like the other operand, got {value.dtype}"
+            )
+    if shape is not None:
+        check_shape(name, value, shape)
 
 
 def as_factor(

@@ -8,6 +8,7 @@ from gnnlayers._backend.op import Tensors
 from gnnlayers.graph._groupings import Edges
 
 EDGE = 0  # the side on which every edge has a row of its own
+TARGET, SOURCE = 1, 2  # where a set of edges has both of its ends, they come in this order
 
 
 class Operand(NamedTuple):

@@ -9,10 +9,8 @@ from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph._groupings import Edges, Groupings
 from gnnlayers.ops._broadcast import broadcast, flat_rows
 from gnnlayers.ops._edges import reduce_edges, wants_gradient
-from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
 from gnnlayers.ops._row_sum import row_sum
-
-_TARGET, _SOURCE = 1, 2
 
 
 class Neighbours:
@@ -59,16 +57,16 @@ class Neighbours:
         if source_weight is None and self.sums_rows(x, reducer, edge_weight):
             return row_sum(edges, x, mean=reducer == "mean")
         if source_weight is not None and edge_weight is not None:
-            factors = Operand(edge_weight[:, None], EDGE), Operand(source_weight[:, None], _SOURCE)
+            factors = Operand(edge_weight[:, None], EDGE), Operand(source_weight[:, None], SOURCE)
             weight = reduce_edges(
                 self.edges(source_weight), Message("mul", *factors), EDGE
             ).squeeze(1)
         elif source_weight is not None:
-            weight, side = source_weight, _SOURCE
+            weight, side = source_weight, SOURCE
         # Leading batch axes arrive here as strided ones, which the kernel reads in place.
         rows = x if x.dim() == 2 else x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
-        message = Message("copy", Operand(rows, _SOURCE), None, _weighting(weight, side, rows))
-        out = reduce_edges(edges, message, _TARGET, reducer)
+        message = Message("copy", Operand(rows, SOURCE), None, _weighting(weight, side, rows))
+        out = reduce_edges(edges, message, TARGET, reducer)
         return out if x.dim() == 2 else out.view(out.shape[0], *x.shape[1:])
 
     def reduce_rectified(
@@ -79,8 +77,8 @@ class Neighbours:
 
         def run(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
             weight = _weighting(edge_weight, EDGE, lhs)
-            message = Message("rectify", Operand(lhs, _SOURCE), Operand(rhs, EDGE), weight)
-            return reduce_edges(edges, message, _TARGET, reducer, shape=shape)
+            message = Message("rectify", Operand(lhs, SOURCE), Operand(rhs, EDGE), weight)
+            return reduce_edges(edges, message, TARGET, reducer, shape=shape)
 
         return broadcast(("x", "edge_attr"), x, edge_attr, run)
 
@@ -135,7 +133,7 @@ class Neighbours:
         if weight is None:
             weight = groupings.indices["source"].new_ones(1, dtype=dtype).expand(self.num_edges)
         message = Message("copy", Operand(weight[:, None], EDGE))
-        return _inverse_root(reduce_edges(self.edges(), message, _TARGET).squeeze(1))
+        return _inverse_root(reduce_edges(self.edges(), message, TARGET).squeeze(1))
 
 
 def _weighting(weight: Tensor | None, side: int, like: Tensor) -> Operand | None:

@@ -14,9 +14,7 @@ from gnnlayers._backend.fused import FusedOp
 from gnnlayers._backend.op import Tensors
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops._edges import reduce_edges
-from gnnlayers.ops._message import EDGE, Message, Operand
-
-_TARGET, _SOURCE = 1, 2
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
 
 
 class _Options(NamedTuple):
@@ -25,11 +23,11 @@ class _Options(NamedTuple):
 
 def _terms(edges: Edges, rows: Tensors, values: Tensors, grad: Any = None) -> kernels.Terms:
     """The messages; or their gradients, which are `grad` behind them as a gate."""
-    reads: list[Any] = [(values[0], rows[_SOURCE]), (values[1], rows[EDGE]), None, None]
+    reads: list[Any] = [(values[0], rows[SOURCE]), (values[1], rows[EDGE]), None, None]
     mask, shape = None if edges.mask is None else (edges.mask, rows[EDGE]), values[0].shape[1:]
     if grad is None:
         return reads, "rectify", "", mask, shape
-    return [(grad, rows[_TARGET]), None, None, None, *reads], "copy", "rectify", mask, shape
+    return [(grad, rows[TARGET]), None, None, None, *reads], "copy", "rectify", mask, shape
 
 
 class _Rectified(FusedOp[_Options]):
@@ -40,26 +38,24 @@ class _Rectified(FusedOp[_Options]):
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         outs, edges = self.allocate(values, indices, options), Edges(options.sizes, indices)
-        grouping, rows = edges.grouped_by(_TARGET)
+        grouping, rows = edges.grouped_by(TARGET)
         terms = _terms(edges, rows, values)
         kernels.reduce(terms, "sum", grouping, outs, 0, None, (values[0], None), values[2])
         return outs
 
     def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         x, edge_attr, epsilon = values
-        message = Message("rectify", Operand(x, _SOURCE), Operand(edge_attr, EDGE))
-        return [reduce_edges(Edges(options.sizes, indices), message, _TARGET) + (1 + epsilon) * x]
+        message = Message("rectify", Operand(x, SOURCE), Operand(edge_attr, EDGE))
+        return [reduce_edges(Edges(options.sizes, indices), message, TARGET) + (1 + epsilon) * x]
 
     def gradients(
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
     ) -> None:
         (by_x, by_edge, by_epsilon), edges = outs, Edges(options.sizes, indices)
-        if grad.stride(1) != 1:
-            grad = grad.contiguous()  # once, where every kernel would
         if by_edge is not None:
             kernels.map_edges(_terms(edges, edges.indices(), values, grad), grad.dtype, by_edge)
         if by_x is not None:
-            grouping, rows = edges.grouped_by(_SOURCE)
+            grouping, rows = edges.grouped_by(SOURCE)
             terms: kernels.Terms = (
                 _terms(edges, rows, values, grad)
                 if by_edge is None

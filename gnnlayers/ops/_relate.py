@@ -18,8 +18,8 @@ from gnnlayers.graph._cache import cached
 from gnnlayers.graph._groupings import Edges, Groupings
 from gnnlayers.ops import _relate_reference as reference
 from gnnlayers.ops._edges import wants_gradient
-from gnnlayers.ops._message import EDGE
-from gnnlayers.ops._relate_reference import RELATION, SOURCE, TARGET
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET
+from gnnlayers.ops._relate_reference import RELATION
 
 # How many slopes the kernel makes of a feature's gradient; a sum's is that gradient itself.
 _SLOPES = {"min": 2, "max": 2, "pna": 6}
@@ -95,8 +95,6 @@ class _Relate(FusedOp[_Options]):
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
     ) -> None:
         call, (batch, _, width), start = _Call(values, indices, options), values[0].shape, None
-        if grad.stride(2) != 1:
-            grad = grad.contiguous()  # once, where every step would
         if values[3] is not None:
             start, grad = grad[..., :width], grad[..., width:]
 

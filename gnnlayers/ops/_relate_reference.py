@@ -9,9 +9,9 @@ from torch import Tensor
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops._edges import edge_moments, reduce_edges
-from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
 
-TARGET, SOURCE, RELATION = 1, 2, 3
+RELATION = 3
 
 _LEAST_VARIANCE = 1e-6
 

@@ -141,16 +141,13 @@ class _Products(Op[_ProductOptions]):
             and runs_bare([*grads, *values])
             and values[1].numel() > 0
         ):
-            grad = grads[0] if grads[0].stride(1) == 1 else grads[0].contiguous()
-            return _both_gradients(grad, values, indices, needs[2])
+            return _both_gradients(kernels.with_dense_rows(grads[0]), values, indices, needs[2])
 
         for_x, x_factors, for_weight, weight_factors, bias = [], [], [], [], False
         for i, grad in enumerate(grads):
             if grad is None:
                 continue
-            at = 3 * i
-            if grad.stride(1) != 1:
-                grad = grad.contiguous()  # once, where both kernels would
+            at, grad = 3 * i, kernels.with_dense_rows(grad)
             if needs[at]:
                 for_x.append(at)
                 x_factors += [grad, values[at + 1].mT, None]

@@ -57,9 +57,8 @@ def _live(edges: _Edges, side: str) -> Tensor:
 def _merge(rows: Tensor, columns: Tensor, height: int, width: int) -> tuple[Pattern, Edges]:
     """The distinct entries, and the edges with each one's entry as their side 1."""
     pairs, keys, grouping = find_pairs(columns, width, rows, height, exact=True)
-    return Pattern(pairs.ptr, pairs.relation, pairs.node), Edges.of_index(
-        pairs.of_edge, keys, grouping
-    )
+    entries = Edges.of_index(pairs.of_edge, keys, grouping)
+    return Pattern(pairs.ptr, pairs.relation, pairs.node), entries
 
 
 def _add_up(entries: Edges, weights: Tensor) -> Tensor:

@@ -11,14 +11,13 @@ from gnnlayers.graph._checks import check_shape
 from gnnlayers.ops._broadcast import broadcast, flat_rows
 from gnnlayers.ops._checks import as_rows, autocast, check_choice
 from gnnlayers.ops._edges import dot_edges, reduce_edges, wants_gradient
-from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
 
 __all__ = ["gsddmm", "gspmm"]
 
 _OPS = "add", "sub", "mul", "div", "copy_lhs", "copy_rhs"
 _NAMES = "lhs_data", "rhs_data"
-_TARGET, _SOURCE = 1, 2
-_SIDES = {"u": _SOURCE, "v": _TARGET, "e": EDGE}
+_SIDES = {"u": SOURCE, "v": TARGET, "e": EDGE}
 
 
 def _operands(op: str, lhs: Any, rhs: Any) -> tuple[Any, Any]:
@@ -63,11 +62,11 @@ def gspmm(
         check_shape("rhs_data", rhs, (edges.sizes[EDGE], *rhs.shape[1:]))
 
     def copy(data: Tensor) -> Tensor:
-        message = Message("copy", Operand(data, EDGE if lhs is None else _SOURCE))
-        return reduce_edges(edges, message, _TARGET, reduce_op)
+        message = Message("copy", Operand(data, EDGE if lhs is None else SOURCE))
+        return reduce_edges(edges, message, TARGET, reduce_op)
 
     def combine(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
-        message = Message(op, Operand(lhs, _SOURCE), Operand(rhs, EDGE))
+        message = Message(op, Operand(lhs, SOURCE), Operand(rhs, EDGE))
         if op in ("mul", "div") and rhs.shape[-1] != shape[-1]:
             # One number for each edge and head is a weight, which the kernel reads only once.
             weight = rhs.squeeze(-1).to(accumulator(rhs.dtype))
@@ -76,7 +75,7 @@ def gspmm(
                     weight = weight.where(mask if weight.dim() == 1 else mask[:, None], 1)
                 weight = weight.reciprocal()
             message = Message("copy", message.lhs, None, Operand(weight, EDGE))
-        return reduce_edges(edges, message, _TARGET, reduce_op, shape=shape)
+        return reduce_edges(edges, message, TARGET, reduce_op, shape=shape)
 
     if lhs is None or rhs is None:
         return flat_rows(given, copy)
@@ -120,9 +119,9 @@ def gsddmm(
     grouped = [False] * 3
     for _, data, side in given:
         rows[side], grouped[side] = data.shape[0], grouped[side] or wants_gradient(data)
-    of, size = " or ".join([name for name, _, _ in given]), (rows[_SOURCE], rows[_TARGET])
+    of, size = " or ".join([name for name, _, _ in given]), (rows[SOURCE], rows[TARGET])
     groupings, mask = plain_graph("graph", graph, size, given[0][1].device, of=of)
-    edges = groupings.edges({"target": grouped[_TARGET], "source": grouped[_SOURCE]}, mask)
+    edges = groupings.edges({"target": grouped[TARGET], "source": grouped[SOURCE]}, mask)
     for name, data, side in given:
         check_shape(name, data, (edges.sizes[side], *data.shape[1:]))
 

@@ -52,10 +52,8 @@ def incoming_edges(graph: Graph) -> tuple[Tensor | None, Tensor]:
 def _chosen(degree: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """For each of `count` distinct places below each degree, the degree's number and the place."""
     if count < 0 or (count > 64 and count >= degree.max()):
-        owner = torch.repeat_interleave(degree)
-        return owner, torch.arange(len(owner), device=degree.device) - (degree.cumsum(0) - degree)[
-            owner
-        ]
+        owner, starts = torch.repeat_interleave(degree), degree.cumsum(0) - degree
+        return owner, torch.arange(len(owner), device=degree.device) - starts[owner]
     # Floyd's algorithm takes `count` steps, however large a hub is.
     steps = torch.arange(count, device=degree.device)[:, None]
     last = (degree - count).clamp(min=0) + steps

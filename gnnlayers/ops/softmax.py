@@ -58,7 +58,7 @@ class _Softmax(Op[_Sizes]):
     """Scores [rows, columns] in float32 or float64 -> weights."""
 
     def allocate(self, values: Tensors, indices: Tensors, options: _Sizes) -> list[Tensor]:
-        return [values[0].new_empty(values[0].shape)]
+        return [kernels.empty(values[0], *values[0].shape)]
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Sizes) -> list[Tensor]:
         edges, (scores,) = Edges(options.sizes, indices), values
@@ -94,7 +94,7 @@ class _Gradient(Op[_Sizes]):
     differentiable = False
 
     def allocate(self, values: Tensors, indices: Tensors, options: _Sizes) -> list[Tensor]:
-        return [values[0].new_empty(values[0].shape)]
+        return [kernels.empty(values[0], *values[0].shape)]
 
     def kernel(self, values: Tensors, indices: Tensors, options: _Sizes) -> list[Tensor]:
         edges, (weights, grad) = Edges(options.sizes, indices), values
