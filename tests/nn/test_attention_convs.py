@@ -76,6 +76,13 @@ def test_gat_on_a_dense_graph_matches_pyg(device, dtype, heads, width, options):
         assert_near_float64(ours, dtype, *given)
 
 
+def test_gat_on_few_nodes_of_many_edges_matches_pyg(device):
+    given = double(12, 8, device=device), torch.randint(12, (2, 5000)).to(device)
+    ours, stock = layers("GATConv", device, heads=11, out_channels=20)
+    assert_same(results(ours, *given), results(stock, *given))
+    assert_near_float64(ours, torch.float32, *given)
+
+
 @pytest.mark.parametrize("options", [{}, {"edge_dim": 3}], ids=str)
 def test_wide_gat_on_a_sparse_graph_matches_pyg(device, dtype, options):
     edge_index, _ = awkward_graph(device, 400, 400, hub=300)

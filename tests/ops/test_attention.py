@@ -102,6 +102,15 @@ def test_any_sizes(device, score, nodes, count, heads, width, edge):
 
 
 @each_score
+@pytest.mark.parametrize(("heads", "width"), [(3, 8), (8, 32), (11, 20)])
+def test_few_nodes_of_many_edges_match_the_formula(device, score, heads, width):
+    """On a GPU, the slabs of heads then take turns."""
+    edge_index, size = torch.randint(7, (2, 4000)).to(device), (9, 8)
+    inputs = operands(score, size, heads, width, device=device, dtype=torch.float64)
+    assert_follows_formula(score, edge_index, size, inputs)
+
+
+@each_score
 def test_many_nodes_of_few_edges_match_the_formula(device, dtype, score):
     edge_index = torch.randint(5000, (2, 30_000)).to(device)
     inputs = operands(score, (5000, 5000), 4, 32, device=device, dtype=dtype)

@@ -18,9 +18,9 @@ struct Teams {
   const WorkItem* work;
   int items;
   bool merges;
-  A* partials;  // [slots, state, lanes]
-  int lanes;    // of all slabs
-  A* att_sums;  // [blocks, rows, heads, width]; null if not wanted
+  A* partials;            // [slots, state, lanes]
+  int first_lane, lanes;  // of the slabs whose turn it is
+  A* att_sums;            // [blocks, rows, heads, width]; null if not wanted
 
   int64_t blocks() const { return divide_up(int64_t{items} << team_bits, kBlock); }
 };
@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(kBlock, kResident<Pass>)
   const int item = blockIdx.x * (kBlock >> teams.team_bits) + (threadIdx.x >> teams.team_bits);
   const WorkItem chunk = item < teams.items ? teams.work[item] : WorkItem{-1, 0, 0, -1};
   const int lane = ((first_slab + blockIdx.y) << teams.team_bits) + (threadIdx.x & (team - 1));
-  const int head = lane >> teams.line_bits;
-  const int column = (lane - (head << teams.line_bits)) * Pass::kWidth;
+  const int head = (teams.first_lane + lane) >> teams.line_bits;
+  const int column = (lane & ((1 << teams.line_bits) - 1)) * Pass::kWidth;
   const HeadPlace place{head < args.heads ? head : 0, column < args.width ? column : 0,
                         head < args.heads && column < args.width, teams.line_bits};
   if (chunk.begin < chunk.end)
@@ -223,12 +223,13 @@ void launch_pass(const AttendArgs& args, const Context& context) {
   const Grouping& grouping = args.grouping;
   const auto [line_bits, widest, bits] =
       widths_of<Pass>(args, grouping.groups, args.neighbours(), context.device);
-  const int lanes = args.heads << line_bits;
   const int splits = grouping.positions > kChunk ? grouping.blocks() : 0;
-  Teams<A> chunks{bits,  line_bits, grouping.work, static_cast<int>(grouping.chunks()),
-                  false, nullptr,   lanes,         nullptr};
-  Teams<A> merges{widest, line_bits, grouping.work + grouping.chunks(), splits, true, nullptr,
-                  lanes,  nullptr};
+  // Where the states of split groups outgrow the result, the slabs take turns with one slab's room.
+  const bool in_turns = splits > grouping.groups;
+  const int all_lanes = args.heads << line_bits;
+  const int lanes = in_turns ? lesser(all_lanes, 1 << bits) : all_lanes;
+  Teams<A> chunks{bits, line_bits, grouping.work, static_cast<int>(grouping.chunks()), false};
+  Teams<A> merges{in_turns ? bits : widest, line_bits, chunks.work + chunks.items, splits, true};
   const int64_t states = int64_t{2} * splits * Pass::kState * lanes,
                 rows = chunks.blocks() + merges.blocks();
   const int columns =
@@ -241,9 +242,12 @@ void launch_pass(const AttendArgs& args, const Context& context) {
     chunks.att_sums = chunks.partials + states;
     merges.att_sums = chunks.att_sums + chunks.blocks() * columns;
   }
-  for (const Teams<A>& teams : {chunks, merges}) {
-    const int64_t slabs = divide_up(lanes, 1 << teams.team_bits);
-    launch_slabs(attend_chunks<Pass>, {teams.blocks(), kBlock}, slabs, context, args, teams);
+  for (int first = 0; first < all_lanes; first += lanes) {
+    for (Teams<A> teams : {chunks, merges}) {
+      teams.first_lane = first, teams.lanes = lanes;
+      const int64_t slabs = divide_up(lanes, 1 << teams.team_bits);
+      launch_slabs(attend_chunks<Pass>, {teams.blocks(), kBlock}, slabs, context, args, teams);
+    }
   }
 
   if (!columns) return;
