@@ -33,7 +33,8 @@ void for_each_tile(TileGrid grid, int parts, const Context& context, Body body) 
 
 // Several parts a thread even out the load, but each costs the gradient two slots of workspace.
 int part_count(const MatmulProblem& p, TileGrid grid, const Context& context) {
-  const int64_t products = p.segments.cost(kSegmentCost) * p.heads * p.k * p.n;
+  const int64_t of_row = int64_t{greater(p.k, kLineCost)} * greater(p.n, kLineCost);
+  const int64_t products = p.segments.cost(kSegmentCost) * p.heads * of_row;
   const int most = context.threads == 1 ? 1 : divide_up(4 * context.threads, grid.size());
   return task_count(products, kProductsPerTask * grid.size(), most);
 }
