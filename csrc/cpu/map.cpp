@@ -1,4 +1,5 @@
 // The map kernel. A task owns a run of edges.
+#include "cpu/column.h"
 #include "cpu/isa.h"
 #include "cpu/messages.h"
 #include "cpu/parallel.h"
@@ -42,6 +43,26 @@ __attribute__((flatten)) void map_edges(const MapArgs& args, int first, int last
   }
 }
 
+template <class T>
+__attribute__((flatten)) void map_columns(const MapArgs& args, int first, int last) {
+  using A = Accumulator<T>;
+  const int64_t outers = args.terms.outer;
+  Column<T> column;
+  alignas(64) A factors[column.kRun];
+  for (int count; (count = lesser(column.kRun, last - first)) > 0; first += count) {
+    for (int outer = 0; outer < outers; ++outer) {
+      column.read(args.terms, first, count, outer), column.template gather<T>(args.factor, factors);
+      const auto write = [&](auto* out) {
+        for (int i = 0; i < count; ++i) {
+          const A value = column.counts[i] ? column.weights[i] * column.values[i] * factors[i] : 0;
+          convert(&value, 1, out + (first + i) * outers + outer);
+        }
+      };
+      args.summed ? write(static_cast<A*>(args.out)) : write(static_cast<T*>(args.out));
+    }
+  }
+}
+
 }  // namespace
 
 void map(const MapArgs& args, const Context& context) {
@@ -50,7 +71,9 @@ void map(const MapArgs& args, const Context& context) {
   const int tasks = task_count(elements, kElementsPerTask, 4 * context.threads);
   dispatch_dtype(args.terms.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto run = is_short<T>(args.terms) ? map_edges<T, kMasksLanes> : map_edges<T, false>;
+    const auto run = args.terms.inner == 1     ? map_columns<T>
+                     : is_short<T>(args.terms) ? map_edges<T, kMasksLanes>
+                                               : map_edges<T, false>;
     parallel_for(tasks, context.threads, [&](int64_t task) {
       run(args, edges * task / tasks, edges * (task + 1) / tasks);
     });

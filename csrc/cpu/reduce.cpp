@@ -1,4 +1,5 @@
 // The reduce kernel. A task owns a run of whole groups, so results do not depend on the threads.
+#include "cpu/column.h"
 #include "cpu/isa.h"
 #include "cpu/messages.h"
 #include "cpu/parallel.h"
@@ -74,6 +75,41 @@ __attribute__((flatten)) void reduce_groups(const ReduceArgs& args, int first, i
   }
 }
 
+template <class Reducer, class T>
+__attribute__((flatten)) void reduce_column(const ReduceArgs& args, int first, int last,
+                                            int outer) {
+  using A = Accumulator<T>;
+  const int32_t* offsets = args.grouping.offsets;
+  const A factor = args.start_factor<T>();
+  Column<T> column;
+  for (int group = first, begin = 0, end = 0; group < last; ++group) {
+    int count = 0;
+    auto stats = Reducer::template identity<A>();
+    for (int position = offsets[group]; position < offsets[group + 1]; ++position) {
+      if (position >= end) {
+        begin = position, end = begin + lesser(column.kRun, offsets[last] - begin);
+        column.read(args.terms, begin, end - begin, outer);
+      }
+      const int i = position - begin;
+      if (!column.counts[i]) continue;
+      ++count;
+      stats = Reducer::merge(stats, Reducer::template term<T>(column.weights[i], column.values[i]));
+    }
+    stats = Reducer::finish(count ? stats : empty_stats<Reducer, A>(args.empty_bound));
+    if (args.shares) {
+      const A divisor = greater(count, 1);
+      stats.at[0] /= divisor, static_cast<A*>(args.shares)[group] = 1 / divisor;
+    }
+    if (args.scale) stats.at[0] *= static_cast<const A*>(args.scale)[group];
+    if (args.start.data) stats.at[0] += factor * static_cast<A>(*args.start.at<T>(group, outer, 0));
+    const int64_t at = int64_t{group} * args.terms.outer + outer;
+    for (int k = 0; k < Reducer::kOutputs; ++k) {
+      k < Reducer::kNarrow ? convert(stats.at + k, 1, static_cast<T*>(args.out[k]) + at)
+                           : convert(stats.at + k, 1, static_cast<A*>(args.out[k]) + at);
+    }
+  }
+}
+
 }  // namespace
 
 void reduce(const ReduceArgs& args, const Context& context) {
@@ -89,7 +125,8 @@ void reduce(const ReduceArgs& args, const Context& context) {
       if (sums_copies(args)) return sum_copies<T>(args, first, last);
       dispatch_reducer(args.reducer, [&](auto reducer) {
         for_each_slab<T>(args.terms, [&](auto slab) {
-          reduce_groups<decltype(reducer)>(args, first, last, slab);
+          inners == 1 ? reduce_column<decltype(reducer), T>(args, first, last, slab.outer)
+                      : reduce_groups<decltype(reducer)>(args, first, last, slab);
         });
       });
     });
