@@ -272,18 +272,18 @@ void call_relate(py::tuple where, int dtype, py::tuple kind, py::tuple grouping,
   if (args.out) call.run(relate, args);
 }
 
-// None, rows [rows, heads, width] on 16-byte boundaries, or scalars [rows, heads].
+// None, rows [rows, heads, width] on 16-byte boundaries, or scalars [rows, heads[, 1]].
 Operand heads_operand_of(Call& call, py::handle tensor) {
   if (tensor.is_none()) return {};
   const Axes size = sizes(tensor);
   const int64_t bytes = element_size(tensor);
+  const bool has_columns = size.count() == 3 && size[2] > 1;
   const auto operand = [&]() -> std::optional<Operand> {
     const Axes stride = strides(tensor);
     const void* data = address(tensor);
     const int64_t row = size[0] > 1 ? stride[0] : 0, head = size[1] > 1 ? stride[1] : 0;
     const bool aligned = (reinterpret_cast<uintptr_t>(data) | row * bytes | head * bytes) % 16 == 0;
-    if (data && (row > kMostColumns || (size.count() == 3 && (stride[2] != 1 || !aligned))))
-      return {};
+    if (data && (row > kMostColumns || (has_columns && (stride[2] != 1 || !aligned)))) return {};
     return Operand{data ? data : kNoElements,          nullptr, checked_count(size[0]),
                    static_cast<uint32_t>(row * bytes), head,    1};
   };

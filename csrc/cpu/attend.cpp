@@ -267,6 +267,7 @@ void attend(const AttendArgs& given, const Context& context) {
     if (args.dtype != DType::kFloat32) {
       throw std::logic_error("gnnlayers: the CPU attends in float32 and float64 only");
     }
+    if (args.heads * args.width == 1) return run<ScalarLane<float>, Score>(args, context);
     using Wide = Lane<float, kVectorBytes>;
     args.width % Wide::kColumns ? run<Lane<float, 16>, Score>(args, context)
                                 : run<Wide, Score>(args, context);

@@ -10,13 +10,21 @@ namespace gnnlayers::cpu::GNN_ISA {
 constexpr int kEdgesInBlock = 16;
 
 // Scalars are worked on a word of heads at a time, and the last word is filled up with zeros.
-template <class A>
-using HeadLane = Lane<A, 16>;
+constexpr int kHeadBytes = 16;
 
 template <class A>
 int padded_heads(const AttendArgs& args) {
-  return divide_up(args.heads, HeadLane<A>::kColumns) * HeadLane<A>::kColumns;
+  constexpr int kHeads = kHeadBytes / sizeof(A);
+  return divide_up(args.heads, kHeads) * kHeads;
 }
+
+// A size that is known to be 1 with kSingle, so that the loops over it vanish.
+template <bool kSingle>
+struct Size {
+  int value;
+
+  operator int() const { return kSingle ? 1 : value; }
+};
 
 // A task's accumulators: three rows, of which the first two are its part of the gradient of `att`;
 // three for each head; and six for each edge of a block and head.
@@ -26,13 +34,16 @@ int64_t scratch_size(const AttendArgs& args) {
   return divide_up(rows + (3 + int64_t{6} * kEdgesInBlock) * padded_heads<A>(args), 16) * 16 + 16;
 }
 
+// A lane of one column serves one head of one channel.
 template <class Lane, class Score, AttendStep kStep>
 class EdgeBlock {
  protected:
   using A = typename Lane::Scalar;
   using Word = typename Lane::Word;
-  using Heads = typename HeadLane<A>::Word;
-  static constexpr int kHeads = HeadLane<A>::kColumns;
+  static constexpr bool kSingle = Lane::kColumns == 1;
+  using HeadLane = GNN_ISA::Lane<A, kSingle ? sizeof(A) : kHeadBytes>;
+  using Heads = typename HeadLane::Word;
+  static constexpr int kHeads = HeadLane::kColumns;
   static constexpr bool kForward = kStep == AttendStep::kForward;
   static constexpr bool kBySource = kStep == AttendStep::kSourceGradient;
 
@@ -51,9 +62,10 @@ class EdgeBlock {
 
   EdgeBlock(const AttendArgs& args, A* scratch)
       : args_(args),
-        heads_(args.heads),
-        padded_(padded_heads<A>(args)),
-        columns_(args.heads * args.width),
+        heads_{args.heads},
+        padded_{padded_heads<A>(args)},
+        width_{args.width},
+        columns_{args.heads * args.width},
         factor_(args.factor),
         att_sums_(scratch),
         row_(att_sums_ + 2 * columns_),
@@ -75,16 +87,25 @@ class EdgeBlock {
   static Word load(const A* from) { return Lane::read(from).at[0]; }
   static void add_to(A* to, Word word) { word += load(to), Lane::write(to, &word); }
 
-  static Heads get(const A* from) { return HeadLane<A>::read(from).at[0]; }
-  static void put(A* to, Heads word) { HeadLane<A>::write(to, &word); }
+  static Heads get(const A* from) { return HeadLane::read(from).at[0]; }
+  static void put(A* to, Heads word) { HeadLane::write(to, &word); }
+
+  template <class Of>
+  static Heads heads_of(Of of) {
+    if constexpr (kSingle) {
+      return of(0);
+    } else {
+      Heads word;
+      GNN_UNROLL
+      for (int i = 0; i < kHeads; ++i) word[i] = of(i);
+      return word;
+    }
+  }
 
   // A word of a row of scalars that is not padded.
   Heads scalars(const A* row, int64_t stride, int head) const {
-    if (stride == 1 && head + kHeads <= heads_) return get(row + head);
-    Heads word;
-    GNN_UNROLL
-    for (int i = 0; i < kHeads; ++i) word[i] = head + i < heads_ ? row[(head + i) * stride] : 0;
-    return word;
+    if (kSingle || (stride == 1 && head + kHeads <= heads_)) return get(row + head);
+    return heads_of([&](int i) { return head + i < heads_ ? row[(head + i) * stride] : 0; });
   }
 
   Heads scalars(const Operand& operand, int row, int head) const {
@@ -106,8 +127,8 @@ class EdgeBlock {
   template <class Body>
   void each_word(Body body) const {
     for (int head = 0; head < heads_; ++head) {
-      for (int column = 0; column < args_.width; column += Lane::kColumns) {
-        body(head, column, head * args_.width + column);
+      for (int column = 0; column < width_; column += Lane::kColumns) {
+        body(head, column, head * width_ + column);
       }
     }
   }
@@ -123,6 +144,11 @@ class EdgeBlock {
   // Calls body(place) for the block's arrays, and on to the end of a whole vector.
   template <class Body>
   void each_place(Body body) const {
+    // A whole vector would wait for the few stores before it.
+    if (kSingle && count_ < kEdgesInBlock / 2) {
+      for (int at = 0; at < count_; ++at) body(at);
+      return;
+    }
     for (int first = 0, count = count_ * padded_; first < count; first += kEdgesInBlock) {
 #pragma omp simd
       for (int i = 0; i < kEdgesInBlock; ++i) body(int64_t{first} + i);
@@ -141,8 +167,7 @@ class EdgeBlock {
     if constexpr (Score::kRows) {
       words.source = Score::kKeys ? of(args_.source, edge.source) : words.value;
       words.target = of(args_.target, edge.target);
-      if (Score::kAtt)
-        words.att = load(static_cast<const A*>(args_.att) + head * args_.width + column);
+      if (Score::kAtt) words.att = load(static_cast<const A*>(args_.att) + head * width_ + column);
       if (args_.edge.data) words.source += of(args_.edge, edge.id);
       if (Score::kKeys && args_.edge.data) words.value += of(args_.edge, edge.id);
     }
@@ -185,7 +210,7 @@ class EdgeBlock {
       Heads sums{}, grads{};
       if constexpr (Score::kRows || !kForward) {
         Word terms[kHeads] = {}, products[kHeads] = {};
-        for (int column = 0; column < args_.width; column += Lane::kColumns) {
+        for (int column = 0; column < width_; column += Lane::kColumns) {
           GNN_UNROLL
           for (int i = 0; i < kHeads; ++i) {
             if (head + i >= heads_) break;
@@ -209,10 +234,13 @@ class EdgeBlock {
 
   // The sum of each head's word.
   static Heads totals(const Word* words) {
-    Heads a = Lane::folded(words[0]), b = Lane::folded(words[1]);
-    if constexpr (kHeads == 2) {
+    if constexpr (kSingle) {
+      return *words;
+    } else if constexpr (kHeads == 2) {
+      const Heads a = Lane::folded(words[0]), b = Lane::folded(words[1]);
       return Heads{a[0], b[0]} + Heads{a[1], b[1]};
     } else {
+      Heads a = Lane::folded(words[0]), b = Lane::folded(words[1]);
       const Heads c = Lane::folded(words[2]), d = Lane::folded(words[3]);
       a = Heads{a[0], b[0], a[1], b[1]} + Heads{a[2], b[2], a[3], b[3]};
       b = Heads{c[0], d[0], c[1], d[1]} + Heads{c[2], d[2], c[3], d[3]};
@@ -224,9 +252,7 @@ class EdgeBlock {
     if (!args_.seed) return;
     const A scale = args_.kept_scale;
     each_heads([&](const Edge& edge, int head, int at) {
-      Heads kept;
-      GNN_UNROLL
-      for (int i = 0; i < kHeads; ++i) kept[i] = dropout_.keeps(edge.id, head + i);
+      const Heads kept = heads_of([&](int i) { return dropout_.keeps(edge.id, head + i); });
       put(values + at, get(values + at) * (kept * scale));
     });
   }
@@ -245,7 +271,7 @@ class EdgeBlock {
   }
 
   const AttendArgs args_;
-  const int heads_, padded_, columns_;
+  const Size<kSingle> heads_, padded_, width_, columns_;
   const A factor_;
   A *const att_sums_, *const row_, *const of_heads_, *const weights_, *const slopes_, *const grads_;
   A *const largest_, *const shares_, *const means_;

@@ -133,6 +133,8 @@ def _fused(edges: Edges, score: str, operands: Operands, factor: float, dropout:
     widest, has_rows = max(width, keys), score != "additive" and operands.edge is not None
     lean = values[0].dtype == torch.float32 and widest <= _WIDEST_LEAN_HEAD and not has_rows
     padded = widest + -widest % (4 if lean else 8)
+    if value.is_cpu and widest * value.shape[1] == 1 and dtype != torch.float64:
+        padded = 1  # which has a kernel of scalars
     if width != padded or keys != padded:
         values = [_padded(tensor, value.shape[1], padded) for tensor in values]
     indices = [draw_seed(dropout, value.device), *edges.tensors]

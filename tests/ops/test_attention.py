@@ -21,6 +21,7 @@ from support import (
 SCORES = ["gat", "gatv2", "dot"]
 each_score = pytest.mark.parametrize("score", SCORES)
 with_and_without_edges = pytest.mark.parametrize("edge", [False, True])
+wide_and_single = pytest.mark.parametrize("shape", [(3, 8), (1, 1)], ids=str)  # heads and width
 
 
 def operands(score, size, heads, width, edges=None, **options):
@@ -71,7 +72,7 @@ def assert_follows_formula(score, edge_index, size, inputs):
 
 @each_score
 @with_and_without_edges
-@pytest.mark.parametrize(("heads", "width"), [(8, 8), (1, 7), (1, 256), (5, 36), (2, 260)])
+@pytest.mark.parametrize(("heads", "width"), [(8, 8), (1, 1), (1, 7), (1, 256), (5, 36), (2, 260)])
 def test_matches_the_formula(device, dtype, score, edge, heads, width):
     edge_index, _ = awkward_graph(device, 40, 30, hub=600 if width < 100 else 270)
     edges = edge_index.shape[1] if edge else None
@@ -127,7 +128,8 @@ def test_heads_that_are_gathered_a_narrow_slab_at_a_time(device, score, heads):
 
 @each_score
 @pytest.mark.parametrize("layout", ["heads first", "sliced", "shifted", "columns first", "shared"])
-def test_any_strides(device, score, layout):
+@wide_and_single
+def test_any_strides(device, score, layout, shape):
     edge_index, _ = awkward_graph(device, hub=20)
     view = {
         "heads first": lambda t: t.transpose(0, 1).contiguous().transpose(0, 1),
@@ -139,7 +141,7 @@ def test_any_strides(device, score, layout):
     assert_matches_formula(
         lambda *t: view(call(score, edge_index, *map(view, t))),
         lambda *t: view(formula(score, edge_index, *map(view, t))[0]),
-        *operands(score, (40, 40), 3, 8, edge_index.shape[1], device=device),
+        *operands(score, (40, 40), *shape, edge_index.shape[1], device=device),
     )
 
 
@@ -164,14 +166,15 @@ def test_the_slope_the_scale_and_a_missing_target_score(device):
 
 
 @each_score
-def test_a_masked_edge_counts_for_nothing(device, route, score):
+@wide_and_single
+def test_a_masked_edge_counts_for_nothing(device, route, score, shape):
     edge_index, _ = awkward_graph(device)
     keep = (torch.rand(edge_index.shape[1], device=device) < 0.7) & (edge_index[1] != 3)
     graph = Graph(edge_index, 40).masked(keep)
     assert_matches_formula(
         lambda *t: call(score, graph, *t),
         lambda *t: formula(score, edge_index[:, keep], *t[:3], t[3][keep])[0],
-        *operands(score, (40, 40), 2, 8, len(keep), device=device),
+        *operands(score, (40, 40), *shape, len(keep), device=device),
     )
 
 
@@ -193,10 +196,11 @@ def test_the_weights_are_differentiable(device, score, edge):
 
 @each_score
 @with_and_without_edges
-def test_dropout_uses_one_mask_forward_and_backward(device, dtype, score, edge):
+@wide_and_single
+def test_dropout_uses_one_mask_forward_and_backward(device, dtype, score, edge, shape):
     edge_index, _ = awkward_graph(device, hub=300)
     edges = edge_index.shape[1] if edge else None
-    inputs = operands(score, (40, 40), 3, 8, edges, device=device, dtype=dtype)
+    inputs = operands(score, (40, 40), *shape, edges, device=device, dtype=dtype)
 
     def dropped(*t, **options):
         torch.manual_seed(5)
@@ -309,6 +313,19 @@ def test_large_scores_keep_their_weights_and_a_nan_its_group(device, score):
     assert out[2:].isnan().all()
     (grad,) = torch.autograd.grad(out, scores, torch.arange(8).to(out).view_as(out))
     assert grad[:4].flatten().tolist() == [-0.25, 0.25] * 2
+
+
+@pytest.mark.parametrize("score", ["gat", "dot"])
+@wide_and_single
+def test_the_gradient_finds_the_very_same_huge_scores(device, score, shape):
+    """One unit in their last place would change a weight by orders of magnitude."""
+    edge_index, _ = awkward_graph(device, hub=20)
+    inputs = operands(score, (40, 40), *shape, device=device)
+    value = inputs[2 if score == "dot" else 0]
+    inputs = [t if t is value else 1e9 * t.detach() for t in inputs]
+    options = {"scale": 0.3} if score == "dot" else {}
+    (grad,) = torch.autograd.grad(call(score, edge_index, *inputs, **options).sum(), value)
+    assert grad.sum().item() == pytest.approx(edge_index[1].unique().numel() * grad[0].numel())
 
 
 def test_a_hub_may_have_whole_chunks_of_no_weight(device):
