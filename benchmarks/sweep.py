@@ -158,13 +158,9 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> None:
-    args = _parse()
-    device = torch.device(args.device)
+def _sweep(args: argparse.Namespace, device: torch.device, report: dict[str, Any]) -> None:
     graphs = {name: partial(inputs.SHAPES[name], args.nodes) for name in args.graphs}
     graphs |= {f"{file.parent.name}/{file.name}": partial(inputs.read, file) for file in args.files}
-    rows: list[dict[str, Any]] = []
-    report = {**machine.describe(device), "grouping_ms": {}, "growth": [], "points": rows}
     for name, build in graphs.items():
         edges = build(device)
         report["grouping_ms"][name] = _grouping_ms(edges)
@@ -172,13 +168,23 @@ def main() -> None:
             torch.manual_seed(0)
             alone = bool(re.search(args.alone, f"{name} {point}"))
             found = _measure(point, edges, name == "molecules", alone, args.seconds)
-            rows.append({"graph": name, **point._asdict(), **found})
+            report["points"].append({"graph": name, **point._asdict(), **found})
             if found.get("pyg_ms", math.inf) < found["ms"]:
                 print(
                     f"{name} {point}: {found['ms']:.2f} ms, PyG {found['pyg_ms']:.2f}", flush=True
                 )
         if args.growth and name in ("hub", "degree2"):
             report["growth"] += _growth(name, args.nodes, device)
+
+
+def main() -> None:
+    args = _parse()
+    device = torch.device(args.device)
+    rows: list[dict[str, Any]] = []
+    report = {**machine.describe(device), "grouping_ms": {}, "growth": [], "points": rows}
+    try:
+        _sweep(args, device, report)
+    finally:  # an interrupted run keeps what it has measured
         args.output.write_text(json.dumps(report) + "\n")
     wins = [row["ms"] <= row["pyg_ms"] for row in rows if "pyg_ms" in row]
     print(f"at least as fast as PyG at {sum(wins)} of the {len(wins)} points where it ran")
