@@ -175,6 +175,7 @@ def test_a_masked_edge_counts_for_nothing(device, route, score, shape):
         lambda *t: call(score, graph, *t),
         lambda *t: formula(score, edge_index[:, keep], *t[:3], t[3][keep])[0],
         *operands(score, (40, 40), *shape, len(keep), device=device),
+        slack=10 if shape == (1, 1) else 1,  # the gradient of `att` is then one sum, which cancels
     )
 
 
