@@ -20,8 +20,8 @@ def messages(edge_index, edge_type, relation, input, mul):
     x, r = input.transpose(0, 1)[edge_index[0]], relation.transpose(0, 1)[edge_type]
     if mul != "rotate":
         return x * r if mul == "mul" else x + r
-    product = torch.complex(*x.chunk(2, -1)) * torch.complex(*r.chunk(2, -1))
-    return torch.cat([product.real, product.imag], -1)
+    (a, b), (c, d) = x.chunk(2, -1), r.chunk(2, -1)  # (a + bi)(c + di)
+    return torch.cat([a * c - b * d, a * d + b * c], -1)
 
 
 def rspmm(edge_index, edge_type, relation, input, weight, sum, mul, targets=None, empty=0):

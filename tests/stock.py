@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import gnnlayers.nn
 
-from support import assert_near, leaf
+from support import assert_near, leaf, tracked
 
 
 def double(*shape, device):
@@ -70,8 +70,12 @@ def assert_near_float64(conv, dtype, *args):
 
         return results(conv.to(dtype).to(kind), *torch.utils._pytree.tree_map(convert, args))
 
-    actual, expected = ([t for t in cast(kind) if t is not None] for kind in (dtype, torch.float64))
-    assert {t.dtype for t in actual} == {dtype}
+    def joined(kind):
+        """A whole gradient may be 0 but for rounding, so they go together."""
+        out, *grads = (t for t in cast(kind) if t is not None)
+        assert {t.dtype for t in (out, *grads)} == {kind}
+        return out, torch.cat([grad.flatten() for grad in grads])
+
+    actual, expected = joined(dtype), tracked(joined, torch.float64)
     assert_near(actual[0], expected[0], slack=2)
-    grads = [torch.cat([t.flatten() for t in tensors[1:]]) for tensors in (actual, expected)]
-    assert_near(*grads, slack=4)
+    assert_near(actual[1], expected[1], slack=4)

@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -11,20 +12,48 @@ import pytest
 import torch
 
 import gnnlayers
+from gnnlayers._backend.modules import module_for
+
+from terms import terms_of, tracking
 
 FUSED = "softmax", "relate", "attend", "normalise", "rooted_relations", "rectified_sum"
 FUSED_GRADIENTS = tuple(f"{name}_gradient" for name in FUSED)
+# Any other op of ours builds or checks a graph, a new one too.
+COMPUTING = {*FUSED, "reduce_edges", "dot_edges", "row_sum", "typed_matmul"}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# Of an element, relative to the largest one: a few roundings in that type.
+# Of an element, relative to the absolute sum of its terms: a few roundings in that type.
 TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5, torch.float64: 1e-12}
 
 
 def assert_near(actual, expected, dtype=None, slack=1):
-    scale = expected.abs().max().item() if expected.numel() else 0
-    tolerance = TOLERANCE[dtype or actual.dtype] * scale * slack
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance)
+    """Holds each element to its own terms, which are known if `expected` was computed under
+    `tracking()`. In a long sum they overstate the error, so the largest element bounds it too."""
+    dtype = dtype or actual.dtype
+    assert actual.shape == expected.shape
+    if expected.numel() == 0:
+        return
+    terms, expected = terms_of(expected).double(), expected.detach().double()
+    if dtype == torch.float64:
+        terms = 1e4 * terms  # it has the digits to do without tracking
+    subnormal = 4 * torch.finfo(dtype).smallest_normal  # whose roundings are all of one size
+    scale = (terms + subnormal).minimum(expected.abs().max())
+    error, bound = (actual.detach().double() - expected).abs(), TOLERANCE[dtype] * slack * scale
+    if not (error <= bound).all():
+        worst = torch.unravel_index(
+            (error / bound).nan_to_num(torch.inf).where(~(error <= bound), 0).argmax(), error.shape
+        )
+        raise AssertionError(
+            f"element {[int(i) for i in worst]} is {actual[worst].item()}, and not within "
+            f"{bound[worst].item():.3g} of {expected[worst].item()}"
+        )
+
+
+def tracked(function, *args, **keywords):
+    """The call's results, with their terms known. Our ops run their plain-torch references."""
+    with reference_route(), tracking():
+        return function(*args, **keywords)
 
 
 def poison(device):
@@ -37,19 +66,24 @@ def leaf(*shape, device, dtype=torch.float32):
     return torch.randn(shape).to(device, dtype).requires_grad_()
 
 
-def assert_matches_formula(function, formula, *inputs, slack=1):
-    """Compares values and all gradients with those of `formula` in float64."""
-    exact = [value.detach().double().requires_grad_() for value in inputs]
-    expected = formula(*exact)
+def assert_matches_formula(function, formula, *inputs, slacks=None):
+    """Compares values and all gradients with those of `formula` in float64.
+
+    `slacks` has a factor for the tolerance of each input's gradient.
+    """
     poison(inputs[0].device)
     actual = function(*inputs)
     assert actual.dtype == inputs[0].dtype
-    assert_near(actual, expected)
-
     upstream = torch.randn(actual.shape).to(actual)
-    wanted = torch.autograd.grad(expected, exact, upstream.double(), materialize_grads=True)
     poison(actual.device)
-    for grad, right in zip(torch.autograd.grad(actual, inputs, upstream), wanted, strict=True):
+    grads = torch.autograd.grad(actual, inputs, upstream)
+
+    exact = [value.detach().double().requires_grad_() for value in inputs]
+    with tracking():
+        expected = formula(*exact)
+        wanted = torch.autograd.grad(expected, exact, upstream.double(), materialize_grads=True)
+    assert_near(actual, expected)
+    for grad, right, slack in zip(grads, wanted, slacks or [1] * len(inputs), strict=True):
         assert_near(grad, right, actual.dtype, slack)
 
 
@@ -80,21 +114,38 @@ def reduce_groups(terms, index, groups, reducer, **options):
     return torch.stack([reduce_rows(terms[index == g], reducer, **options) for g in range(groups)])
 
 
-def largest_output(function):
-    """The most elements that any op allocates while `function` runs."""
-    sizes = [0]
-
-    class Record(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **(kwargs or {}))
-            for out in torch.utils._pytree.tree_leaves(result):
-                if getattr(out, "layout", None) == torch.strided and not op.is_view:
-                    sizes.append(out.untyped_storage().nbytes() // out.element_size())
-            return result
-
-    with Record():
+def peak_bytes(function, device):
+    """The most memory that `function` adds at any time, inside ops too. Nothing traces it."""
+    if device == "cuda":
+        counts = "requested_bytes.all.current", "requested_bytes.all.peak"
+        function()  # cuBLAS then has its workspace
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()[counts[0]]
         function()
-    return max(sizes)
+        return torch.cuda.memory_stats()[counts[1]] - before
+    function()  # the graph then has its groupings
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        function()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def graph_building_ops(function, *args):
+    """Those of our ops that sort or check edges, in what `torch.compile` makes of the call."""
+    names = set()
+
+    def backend(module, _):
+        names.update(
+            str(node.target).split(".")[1]
+            for node in module.graph.nodes
+            if str(node.target).startswith("gnnlayers.")
+        )
+        return module
+
+    torch.compile(function, backend=backend, fullgraph=True)(*args)
+    assert names
+    return names - COMPUTING
 
 
 def ptr_of(sizes):
@@ -127,11 +178,14 @@ def reference_route():
 
 @contextlib.contextmanager
 def no_syncs():
+    """Torch raises at a sync of its own. It cannot see the core's, which are counted."""
+    before = module_for("cuda").syncs()
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert module_for("cuda").syncs() == before, "the core has synced"
 
 
 def opcheck_calls(function):

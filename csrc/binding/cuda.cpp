@@ -6,4 +6,5 @@ PYBIND11_MODULE(_cuda, module) {
   bind_kernels(module);
   module.def("build", cuda::build);
   module.def("why_unserved", cuda::why_unserved);
+  module.def("syncs", cuda::syncs);
 }

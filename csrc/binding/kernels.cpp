@@ -185,6 +185,14 @@ py::list call_copy_indices(py::tuple where, py::list indices, py::handle copy) {
   return result;
 }
 
+uint64_t call_checksum(py::tuple where, py::handle tensor) {
+  Call call(where);
+  uint64_t result;
+  const int64_t bytes = elements(tensor) * element_size(tensor);
+  call.run(checksum, ChecksumArgs{address(call.contiguous(tensor)), bytes, &result});
+  return result;
+}
+
 void call_add_loops(py::tuple where, py::handle source, py::handle target, py::handle new_source,
                     py::handle new_target) {
   Call call(where);
@@ -380,6 +388,7 @@ void bind_kernels(py::module_& module) {
   module.def("sort", call_sort);
   module.def("group", call_group);
   module.def("copy_indices", call_copy_indices);
+  module.def("checksum", call_checksum);
   module.def("add_loops", call_add_loops);
   module.def("reduce", call_reduce);
   module.def("map", call_map);

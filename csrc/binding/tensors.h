@@ -37,20 +37,26 @@ inline py::object call(py::handle tensor, PyObject* method) {
   return owned(PyObject_CallMethodNoArgs(tensor.ptr(), method));
 }
 
-// Null for None.
+inline int64_t elements(py::handle tensor) {
+  return call(tensor, GNN_NAME("numel")).cast<int64_t>();
+}
+
+// Null for None, and for a tensor without elements.
 template <class T = void>
 T* address(py::handle tensor) {
   if (tensor.is_none()) return nullptr;
-  return static_cast<T*>(PyLong_AsVoidPtr(call(tensor, GNN_NAME("data_ptr")).ptr()));
+  void* data = PyLong_AsVoidPtr(call(tensor, GNN_NAME("data_ptr")).ptr());
+  if (!data && elements(tensor) > 0) {
+    throw std::runtime_error("gnnlayers: a tensor has no memory; its storage may have been freed");
+  }
+  return static_cast<T*>(data);
 }
 
 inline int64_t element_size(py::handle tensor) {
   return call(tensor, GNN_NAME("element_size")).cast<int64_t>();
 }
 
-inline int length(py::handle tensor) {
-  return checked_count(call(tensor, GNN_NAME("numel")).cast<int64_t>());
-}
+inline int length(py::handle tensor) { return checked_count(elements(tensor)); }
 
 // A tensor's sizes or strides. A negative axis counts from the last.
 class Axes {

@@ -39,6 +39,20 @@ struct CopyArgs {
   unsigned* ends;  // on the host, and zero before
 };
 
+// A bijection that spreads each input bit over the word, so one changed word always shows.
+GNN_INLINE uint64_t mix(uint64_t word, uint64_t position) {
+  word = (word + position * 0x9e3779b97f4a7c15) * 0xbf58476d1ce4e5b9;
+  word = (word ^ (word >> 32)) * 0x94d049bb133111eb;
+  return word ^ (word >> 29);
+}
+
+// Waits for the sum of the mixed words, which depends on every byte and on its position.
+struct ChecksumArgs {
+  const void* data;
+  int64_t bytes;
+  uint64_t* result;  // on the host
+};
+
 // The edges with their loops dropped, and then loops at the first nodes, `count` in all.
 struct LoopArgs {
   const int32_t *source, *target;

@@ -13,6 +13,7 @@
 namespace gnnlayers {
 
 void copy_indices(const CopyArgs& args, const Context& context);
+void checksum(const ChecksumArgs& args, const Context& context);
 void add_loops(const LoopArgs& args, const Context& context);
 void sort(const SortArgs& args, const Context& context);
 void group(const GroupArgs& args, const Context& context);

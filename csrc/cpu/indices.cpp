@@ -1,6 +1,8 @@
-// Small jobs on index vectors: copying, adding loops, and a radix sort from the lowest digit. A
-// task owns a run of the keys.
+// Small jobs on index vectors: copying, checksums, adding loops, and a radix sort from the lowest
+// digit. A task owns a run of the keys.
 #include <algorithm>
+#include <atomic>
+#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -79,6 +81,25 @@ void copy_indices(const CopyArgs& args, const Context& context) {
   });
   for (size_t i = 0; i < ends.size(); ++i)
     args.ends[i / parts] = greater(args.ends[i / parts], ends[i]);
+}
+
+void checksum(const ChecksumArgs& args, const Context& context) {
+  constexpr int64_t kWordsPerTask = 1 << 15;
+  const auto* first = static_cast<const char*>(args.data);
+  const int64_t bytes = args.bytes, words = bytes / 8;
+  uint64_t rest = 0;
+  if (bytes % 8) std::memcpy(&rest, first + words * 8, bytes % 8);
+  std::atomic<uint64_t> total{mix(rest, words)};
+  cpu::parallel_for(divide_up(words, kWordsPerTask), context.threads, [&](int64_t task) {
+    uint64_t sum = 0;
+    for (int64_t i = task * kWordsPerTask; i < lesser(words, (task + 1) * kWordsPerTask); ++i) {
+      uint64_t word;
+      std::memcpy(&word, first + i * 8, 8);
+      sum += mix(word, i);
+    }
+    total += sum;
+  });
+  *args.result = total;
 }
 
 void add_loops(const LoopArgs& args, const Context&) {

@@ -2,9 +2,12 @@
 #include <cutlass/version.h>
 
 #include "cuda/device.h"
+#include "cuda/runtime.cuh"
 
 namespace gnnlayers::cuda {
 namespace {
+
+std::atomic<int64_t> sync_count{0};
 
 __global__ void probe() {}
 
@@ -17,6 +20,14 @@ std::string cuda_version(int version) {
 }
 
 }  // namespace
+
+void read_back(void* host, const void* device, size_t bytes, const Context& context) {
+  ++sync_count;
+  check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
+  check(cudaStreamSynchronize(stream_of(context)));
+}
+
+int64_t syncs() { return sync_count; }
 
 std::string build() {
   return cuda_version(CUDART_VERSION) + ", CUTLASS " + dotted(CUTLASS_MAJOR, CUTLASS_MINOR) +
@@ -32,7 +43,7 @@ std::string why_unserved(int device) {
            cuda_version(CUDART_VERSION) + "; update the driver, or reinstall with an older nvcc";
   }
   cudaFuncAttributes attributes;
-  cudaError_t status = cudaSetDevice(device);
+  cudaError_t status = use_device(device);
   if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, probe);
   if (status == cudaSuccess) return "";
   cudaGetLastError();

@@ -165,8 +165,13 @@ void group(const GroupArgs& args, const Context& context) {
     plan.counters[i] = workspace + i * size, plan.spare[i] = plan.counters[i] + counters;
   }
   void* arguments[] = {const_cast<GroupArgs*>(&args), &plan};
-  check(cudaLaunchCooperativeKernel(group_sides, dim3(blocks, args.count), kBlock, arguments,
-                                    kBytes, stream_of(context)));
+  // The caller's context may own only some of the device's processors.
+  for (int launched = blocks;; launched /= 2) {
+    const cudaError_t status = cudaLaunchCooperativeKernel(
+        group_sides, dim3(launched, args.count), kBlock, arguments, kBytes, stream_of(context));
+    if (status != cudaErrorCooperativeLaunchTooLarge || launched == 1) return check(status);
+    cudaGetLastError();
+  }
 }
 
 }  // namespace gnnlayers

@@ -1,4 +1,5 @@
-// Small jobs on index vectors: copying, adding loops, and sorting keys of any size with CUB.
+// Small jobs on index vectors: copying, checksums, adding loops, and sorting keys of any size with
+// CUB.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "common/kernels.h"
@@ -29,6 +30,20 @@ __global__ void __launch_bounds__(kThreads)
   // Few warps raise the maximum, and looking first spares the others an atomic on one address.
   if (threadIdx.x % kWarp == 0 && end > __ldcg(ends + blockIdx.y))
     atomicMax(ends + blockIdx.y, end);
+}
+
+template <class Word>
+__global__ void __launch_bounds__(kThreads)
+    sum_mixed(const Word* data, int64_t words, unsigned long long* total) {
+  const int64_t first = int64_t{blockIdx.x} * kEach * kThreads + threadIdx.x;
+  unsigned long long sum = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int64_t at = first + i * kThreads;
+    if (at < words) sum += mix(data[at], at);
+  }
+  for (int lanes = kWarp / 2; lanes; lanes /= 2) sum += __shfl_down_sync(kAllLanes, sum, lanes);
+  if (threadIdx.x % kWarp == 0) atomicAdd(total, sum);  // integers add alike in any order
 }
 
 __global__ void write_looped(const __grid_constant__ LoopArgs args) {
@@ -64,8 +79,22 @@ void copy_indices(const CopyArgs& args, const Context& context) {
   check(cudaMemsetAsync(ends, 0, bytes, stream_of(context)));
   launch(copy_rows, {divide_up(args.length, kEach * kThreads), kThreads, 0, args.count}, context,
          args, ends);
-  check(cudaMemcpyAsync(args.ends, ends, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
-  check(cudaStreamSynchronize(stream_of(context)));
+  read_back(args.ends, ends, bytes, context);
+}
+
+void checksum(const ChecksumArgs& args, const Context& context) {
+  using namespace cuda;
+  enter(context);
+  auto* total = context.workspace<unsigned long long>(1);
+  check(cudaMemsetAsync(total, 0, sizeof *total, stream_of(context)));
+  const auto sum = [&](auto word) {
+    using Word = decltype(word);
+    const int64_t words = args.bytes / sizeof(Word);
+    launch(sum_mixed<Word>, {divide_up(words, kEach * kThreads)}, context,
+           static_cast<const Word*>(args.data), words, total);
+  };
+  (reinterpret_cast<uintptr_t>(args.data) | args.bytes) % 8 ? sum(uint8_t{}) : sum(uint64_t{});
+  read_back(args.result, total, sizeof *total, context);
 }
 
 void add_loops(const LoopArgs& args, const Context& context) {

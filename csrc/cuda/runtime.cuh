@@ -24,13 +24,23 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("gnnlayers: CUDA error: ") + cudaGetErrorString(status));
 }
 
-// The caller has made the device current for torch. This module has its own copy of the runtime,
-// which may not have seen this thread yet.
-inline void enter(const Context& context) { check(cudaSetDevice(context.device)); }
+// The caller has made the device current for torch, but a new thread may have no context yet.
+// Setting the device binds its primary context, which must not replace one that the caller chose.
+inline cudaError_t use_device(int device) {
+  int current = -1;
+  const cudaError_t status = cudaGetDevice(&current);
+  return status == cudaSuccess && current != device ? cudaSetDevice(device) : status;
+}
+
+inline void enter(const Context& context) { check(use_device(context.device)); }
 
 inline cudaStream_t stream_of(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
 }
+
+// Waits for the stream, and copies to the host. It is the core's only way to do either, so that
+// `syncs()` counts what torch's sync debug mode cannot see.
+void read_back(void* host, const void* device, size_t bytes, const Context& context);
 
 struct Grid {
   int64_t blocks;

@@ -24,6 +24,10 @@ class FusedOp(Op[Options]):
         """
         raise NotImplementedError
 
+    def gradient_flops(self, values: Tensors, needs: Sequence[bool], options: Options) -> int:
+        """As `flops`, of `gradients`."""
+        return 0
+
     def __init__(self, name: str, options_type: type[Options]) -> None:
         super().__init__(name, options_type)
         fields = [*typing.get_type_hints(options_type).items(), ("needs", list[bool])]
@@ -63,6 +67,10 @@ class _Gradient(Op[Any]):
         grad = kernels.with_dense_rows(values[0])
         self._op.gradients(values[1:], grad, indices, own, _spread(outs, options.needs))
         return outs
+
+    def flops(self, values: Tensors, indices: Tensors, options: Any) -> int:
+        own = self._op._options_type(*options[:-1])
+        return self._op.gradient_flops(values[1:], options.needs, own)
 
     def reference(self, values: Tensors, indices: Tensors, options: Any) -> list[Tensor]:
         again, needs = torch.is_grad_enabled(), options.needs

@@ -54,6 +54,12 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     return out
 
 
+def release_freed_memory(device: torch.device) -> None:
+    """Call after dropping large tensors for good. A GPU's go back to torch's allocator."""
+    if device.type == "cpu" and device in SERVED:
+        module_for("cpu").release_freed_memory()
+
+
 def with_dense_rows(grad: Tensor) -> Tensor:
     """A gradient may come with any strides. It is copied once here, and not for each kernel."""
     return grad if grad.stride(-1) == 1 else grad.contiguous()
@@ -67,10 +73,10 @@ def work_items(index: Tensor, groups: int) -> int:
 
 
 def checksum(tensor: Tensor) -> int | None:
-    """A digest of a CPU tensor's values; None without the CPU module."""
+    """A digest of a tensor's values, for which a GPU syncs; None on a device without kernels."""
     if tensor.device not in SERVED and why_unserved(tensor.device):
         return None
-    return module_for("cpu").checksum(tensor, torch.get_num_threads())
+    return _call("checksum", tensor, tensor)
 
 
 def _call(name: str, out: Tensor, *arguments: Any) -> Any:

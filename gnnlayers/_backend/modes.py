@@ -1,20 +1,28 @@
 """What torch is doing around a call. The only file that asks torch's private functions."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.module_tracker import ModuleTracker
 
 Built = TypeVar("Built")
 
 PLAIN = (Tensor, torch.nn.Parameter)
+TRACED = (FakeTensor, FunctionalTensor)  # what torch's own tracers put in their place
+PLAIN_OR_TRACED = PLAIN + TRACED
 
 # False for autograd's batched gradients, and for tensors that torch.func has wrapped.
 has_storage = torch._C._has_storage
+is_lazy_zero = Tensor._is_zerotensor
+untracked_view = torch.ops.aten._unsafe_view.default
 any_autocast = torch._C._is_any_autocast_enabled
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -24,6 +32,14 @@ _stream_is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
 _functorch_is_active = torch._C._are_functorch_transforms_active
+_functorch = torch._C._functorch
+_module = torch.nn.modules.module
+_GLOBAL_HOOKS = (
+    _module._global_forward_pre_hooks,
+    _module._global_forward_hooks,
+    _module._global_backward_pre_hooks,
+    _module._global_backward_hooks,
+)
 
 
 def is_traced() -> bool:
@@ -51,6 +67,42 @@ def is_eager() -> bool:
 @torch.compiler.assume_constant_result
 def _exports() -> bool:
     return is_exporting()
+
+
+@torch.compiler.assume_constant_result
+def _exports_onnx() -> bool:
+    return is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def is_jit_traced() -> bool:
+    """Under `torch.jit.trace`, a size is a tensor, and one that is made an int is frozen."""
+    return not is_compiling() and _jit_trace() is not None
+
+
+def why_only_torch() -> str | None:
+    """Why what is being recorded may hold only torch's own ops; None if it may hold ours."""
+    if _exports_onnx() if is_compiling() else _jit_trace() is not None:
+        return "torch.jit.trace and ONNX export record plain torch"
+    return None
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of all modules. The ones by which `FlopCounterMode` learns the modules'
+    names are left out, so that it counts what runs without it."""
+    if module._forward_pre_hooks or module._forward_hooks:
+        return True
+    if module._backward_pre_hooks or module._backward_hooks:
+        return True
+    for hooks in _GLOBAL_HOOKS:
+        if hooks:
+            for hook in hooks.values():
+                if not isinstance(getattr(hook, "__self__", None), ModuleTracker):
+                    return True
+    return False
 
 
 def is_for_speed() -> bool:
@@ -84,7 +136,24 @@ def _has_values(tensor: Tensor) -> bool:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at the tensor's values."""
-    return not is_traced() and _has_values(tensor)
+    return not is_traced() and _has_values(tensor) and not is_batched(tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` gives the tensor other values for each sample."""
+    return _functorch_is_active() and all_samples(tensor).dim() != tensor.dim()
+
+
+def all_samples(tensor: Tensor) -> Tensor:
+    """The tensor under the wrappers of `torch.func`, which has an axis more for each `vmap`."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def loads_values_later() -> bool:
+    """Whether `torch.load` is reading its old format, in which the tensors' values come last."""
+    return any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
 
 
 def can_keep(tensor: Tensor) -> bool:
@@ -102,7 +171,7 @@ def outside_inference(build: Callable[[], Built]) -> Built:
 
 def read(tensor: Tensor) -> list[int]:
     """The values of a short integer vector, in one transfer where that is possible."""
-    return tensor.tolist() if has_storage(tensor) else [int(v) for v in tensor]
+    return [int(v) for v in tensor] if _functorch_is_active() else tensor.tolist()
 
 
 def allows_tf32() -> bool:

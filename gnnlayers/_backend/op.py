@@ -7,10 +7,13 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from gnnlayers._backend import modes
+from gnnlayers._backend.edits import SavedResult
 from gnnlayers._backend.fallback import fall_back
 from gnnlayers._backend.modules import SERVED, why_unserved
+from gnnlayers._backend.tensors import are_readable, dense, why_redefined
 
 # Items are tensors or None. Each op knows which by position, so the checker is not asked to.
 Tensors = Sequence[Any]
@@ -40,6 +43,11 @@ class Saved(NamedTuple):
 def _why_reference(tensors: Sequence[Tensor]) -> str | None:
     if modes.is_transformed():
         return "torch.func and forward-mode differentiation run on plain torch"
+    if (reason := modes.why_only_torch()) is not None:
+        return reason
+    for tensor in tensors:
+        if (reason := why_redefined(tensor)) is not None:
+            return reason
     if not torch.compiler.is_compiling() and not all(map(modes.has_storage, tensors)):
         return "batched gradients run on plain torch"
     return None if tensors[0].is_meta else why_unserved(tensors[0].device)
@@ -49,10 +57,7 @@ def runs_bare(values: Tensors) -> bool:
     """Whether a kernel may read these tensors or Nones, with nothing recording the call."""
     if not modes.is_eager() or (values[0].device not in SERVED and why_unserved(values[0].device)):
         return False
-    for value in values:
-        if value is not None and not (type(value) in modes.PLAIN and modes.has_storage(value)):
-            return False
-    return True
+    return are_readable(values)
 
 
 class Op(Generic[Options]):
@@ -84,8 +89,15 @@ class Op(Generic[Options]):
     def keep(
         self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: Options
     ) -> Tensors:
-        """The values, with None for any that `backward` does not read; then outputs it reads."""
+        """The values, with None for any that `backward` does not read; then outputs it reads.
+
+        An op that keeps its first output keeps all values too, to find it again if it is edited.
+        """
         return values
+
+    def flops(self, values: Tensors, indices: Tensors, options: Options) -> int:
+        """For `FlopCounterMode`, which counts matrix products alone."""
+        return 0
 
     def __init__(self, name: str, options_type: type[Options]) -> None:
         self._name = f"gnnlayers::{name}"
@@ -102,10 +114,11 @@ class Op(Generic[Options]):
                         return self._tracked((indices, options), *values)
             return self.kernel(values, indices, options)
 
+        values = list(map(dense, values))
         given = [value is not None for value in values]
         tensors = [value for value in values if value is not None]
         reason = _why_reference(tensors)
-        if reason is None:
+        if reason is None:  # torch's dispatcher writes out a lazy sign or zero
             return self._registered(tensors, given, list(indices), *options)
         fall_back(self._name, reason)
         return self.reference(values, indices, options)
@@ -117,16 +130,26 @@ class Op(Generic[Options]):
         for value in values:
             needs.append(value is not None and value.requires_grad)
             shapes.append(None if value is None else value.shape)
-        ctx.save_for_backward(*self.keep(values, outputs, needs, options))
+        kept, count, result = self.keep(values, outputs, needs, options), len(values), None
+        if len(kept) > count and kept[count] is outputs[0]:
+            result = SavedResult(outputs[0])
+            kept = [*kept[:count], result.to_save(outputs[0]), *kept[count + 1 :]]
+        ctx.save_for_backward(*kept)
         if len(outputs) > 1:
             ctx.set_materialize_grads(False)
-        ctx.call = indices, shapes, needs, options
+        ctx.call = indices, shapes, needs, options, result
 
     def _differentiate(self, ctx: Any, grads: Tensors) -> list[Tensor | None]:
-        indices, shapes, needs, options = ctx.call
+        indices, shapes, needs, options, result = ctx.call
         tensors, count = ctx.saved_tensors, len(needs)
-        saved = Saved(tensors[:count], tensors[count:], indices, shapes, needs)
-        return self.backward(grads, saved, options)
+        values, outputs = tensors[:count], tensors[count:]
+        # A second derivative needs the result's history.
+        if result is not None and (result.is_stale() or torch.is_grad_enabled()):
+            outputs = [*(again := self(values, indices, options)), *outputs[len(again) :]]
+        for grad in grads:
+            if grad is not None and grad.layout != torch.strided:
+                grads = list(map(dense, grads))
+        return self.backward(grads, Saved(values, outputs, indices, shapes, needs), options)
 
     def _make_function(self, name: str) -> Any:
         def forward(ctx: Any, rest: tuple[Tensors, Options], *values: Any) -> tuple[Tensor, ...]:
@@ -155,6 +178,8 @@ class Op(Generic[Options]):
             schema=f"(Tensor[] values, bool[] given, Tensor?[] indices{scalars}) -> Tensor[]",
         )
         op.register_fake(lambda *args: self.allocate(*unpack(*args)))
+        packet = getattr(torch.ops.gnnlayers, self._name.removeprefix("gnnlayers::"))
+        register_flop_formula(packet, get_raw=True)(lambda *args, **_: self.flops(*unpack(*args)))
         if not self.differentiable:
             return
 

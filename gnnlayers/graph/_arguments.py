@@ -9,7 +9,7 @@ from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import Grouping
 from gnnlayers.graph import _checks
 from gnnlayers.graph._cache import cached
-from gnnlayers.graph._group import group, group_sorted
+from gnnlayers.graph._group import count_below, group, group_sorted
 from gnnlayers.graph._groupings import Edges, Groupings
 from gnnlayers.graph.graph import Graph
 
@@ -23,7 +23,7 @@ def grouped_index(
     name: str, index: Any, shape: tuple[int | None, ...], bound: int, device: torch.device
 ) -> tuple[Tensor, Tensor, Grouping]:
     """A flat int32 copy of an index into `bound` rows, sorted too, and its grouping."""
-    index = _checks.as_index(name, index, shape, device)
+    _checks.check_index(name, index, shape, device)
     return cached(_group_index, [index], name, bound, device=device, owners=_owners([index]))
 
 
@@ -69,15 +69,14 @@ def _segments(ptr: Tensor, name: str, rows: int, device: torch.device) -> Edges:
 
 def segments(name: str, ptr: Any, rows: int, device: torch.device) -> Edges:
     """Rows as edges whose side 1 is their segment. Rows that a GPU's `ptr` misses are dropped."""
-    ptr = _checks.as_index(name, ptr, (None,))
+    _checks.check_index(name, ptr, (None,))
     if ptr.shape[0] == 0:
         raise ValueError(f"{name} must not be empty: it begins with 0")
     return cached(_segments, [ptr], name, rows, device, device=device)
 
 
 def _segment_of_rows(ptr: Tensor, rows: int) -> Tensor:
-    positions = torch.arange(rows, dtype=ptr.dtype, device=ptr.device)
-    return torch.searchsorted(ptr.contiguous(), positions, right=True, out_int32=True) - 1
+    return count_below(ptr, rows, or_equal=True) - 1
 
 
 def expand_ptr(
@@ -142,8 +141,8 @@ def plain_graph(
             raise TypeError(f"{name} must be a Graph or a tensor, got {type(graph).__name__}")
         stated = stated_size(graph)
         size = stated[0] if size[0] is None else size[0], stated[1] if size[1] is None else size[1]
-        edge_index = _checks.as_index(name, graph, (2, None), device)
-        return cached(Graph, [edge_index], size, device=device)._groupings.for_call(), None
+        _checks.check_index(name, graph, (2, None), device)
+        return cached(Graph, [graph], size, device=device)._groupings.for_call(), None
     own = graph.size
     wanted = own[0] if size[0] is None else size[0], own[1] if size[1] is None else size[1]
     _check_fits(name, graph, wanted, device, of)
@@ -168,7 +167,7 @@ def relational_graph(
     is_ptr = edge_type_ptr is not None
     types = edge_type_ptr if is_ptr else edge_type
     if types is not None:
-        types = _checks.as_index("edge_type_ptr" if is_ptr else "edge_type", types, (None,))
+        _checks.check_index("edge_type_ptr" if is_ptr else "edge_type", types, (None,))
 
     if isinstance(edge_index, Graph):
         graph = edge_index
@@ -187,7 +186,7 @@ def relational_graph(
             return graph
     if types is None:
         raise ValueError("edge_type is missing: pass it, or a Graph that has one")
-    edge_index = _checks.as_index(name, edge_index, (2, None), device)
+    _checks.check_index(name, edge_index, (2, None), device)
     build = _from_ptr if is_ptr else _from_types
     return cached(build, [edge_index, types], size, num_relations, device=device)
 

@@ -3,24 +3,31 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from gnnlayers._backend import kernels, modes
+from gnnlayers._backend.tensors import are_readable, plain_index, unwrapped
 
 Value = TypeVar("Value")
 
-# Entries go with their tensors. The bound is for data sets that keep thousands of graphs alive.
-_CAPACITY = 256
+# Entries go with their tensors. The bounds are for data sets that keep many graphs alive. The
+# newest entries stay whatever they take, since one call may need them all.
+_CAPACITY, _ALWAYS_KEPT = 256, 4
+_HOST_BYTES, _SHARE_OF_GPU = 256 << 20, 1 / 8
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     stamps: list[Hashable]
     value: Any
+    device: torch.device
     watchers: list[weakref.ref[Any]]
+    nbytes: int | None = None  # None after each use, which may add groupings
 
 
 _entries: dict[Hashable, _Entry] = {}  # least recently used first
@@ -43,26 +50,66 @@ def set_cache_enabled(enabled: bool) -> None:
 
 def _stamp(tensor: Tensor) -> Hashable | None:
     """What changes when the tensor does; None if a change might not show."""
-    if type(tensor) not in modes.PLAIN:
+    data = inner = tensor if type(tensor) is Tensor else unwrapped(tensor)
+    # PyG's `EdgeIndex` and its rows have one version, and the tensor inside it another.
+    if data is not tensor and tensor._base is not None:
+        inner = unwrapped(tensor._base)
+    versioned = not tensor.is_inference() and (inner is tensor or not inner.is_inference())
+    version = (tensor._version, inner._version) if versioned else None
+    if data.layout != torch.strided:
+        return version if type(data) in modes.PLAIN else None
+    if not are_readable([data]):
         return None
-    # Writes through NumPy or `.data` leave the version alone, and inference tensors have none.
-    version = None if tensor.is_inference() else tensor._version
-    if tensor.layout != torch.strided:
-        return version
-    if tensor.is_cpu:
-        digest = kernels.checksum(tensor)  # of the values in their order, wherever they lie
-        return None if digest is None else (version, digest, tensor.shape, tensor.dtype)
-    if version is None:
-        return None
-    return version, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    # NumPy, `.data` and collectives write without counting. A checksum costs a GPU a sync, though.
+    if data.is_cpu or not versioned or modes.is_distributed():
+        digest = kernels.checksum(data)  # of the values in their order, wherever they lie
+        return None if digest is None else (version, digest, data.shape, data.dtype)
+    return version, data.data_ptr(), data.shape, data.stride(), data.dtype
+
+
+def _build(build: Callable[..., Value], tensors: Sequence[Any], arguments: Sequence[Any]) -> Value:
+    return build(*[t if t is None else plain_index(t) for t in tensors], *arguments)
 
 
 def _new_entry(
-    key: Hashable, stamps: list[Hashable], owners: Sequence[Any], build: Callable[[], Any]
+    key: Hashable,
+    stamps: list[Hashable],
+    owners: Sequence[Any],
+    device: torch.device,
+    build: Callable[[], Any],
 ) -> _Entry:
     value, evict = modes.outside_inference(build), _entries.pop
     watchers = [weakref.ref(o, lambda _: evict(key, None)) for o in owners if o is not None]
-    return _Entry(stamps, value, watchers)
+    return _Entry(stamps, value, device, watchers)
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, tuple | list):
+        return sum(map(_nbytes, value))
+    return getattr(value, "nbytes", 0)
+
+
+@cache
+def _most_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return _HOST_BYTES
+    return _SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
+
+
+def _trim(device: torch.device) -> bool:
+    """Forgets the oldest entries if they are too many or too large, and says if the latter."""
+    with _trimming:
+        room, newest_first = _most_bytes(device), list(_entries.items())[::-1]
+        for key, _ in newest_first[_CAPACITY:]:
+            _entries.pop(key, None)
+        for key, entry in newest_first[_ALWAYS_KEPT:_CAPACITY]:
+            if entry.device == device:
+                if entry.nbytes is None:
+                    entry.nbytes = _nbytes(entry.value)
+                room -= entry.nbytes
+                if room < 0:
+                    _entries.pop(key, None)
+        return room < 0
 
 
 def cached(
@@ -72,29 +119,31 @@ def cached(
     device: torch.device,
     owners: Sequence[Any] | None = None,
     still_holds: Callable[[Value], bool] | None = None,
+    constant: bool = False,
 ) -> Value:
     """`build(*tensors, *arguments)`, whose result lives on `device` and refers to no argument.
 
-    For tensors that are new views at each call, `owners` are the objects that last instead.
+    `tensors` are as the caller gave them, and `build` gets their `plain_index`. For tensors that
+    are new views at each call, `owners` are the objects that last instead. `constant` ones are the
+    library's own, and never change.
     """
     # An entry serves the stream that built it, since another might read it unfinished.
     stream = modes.lasting_stream(device)
     if stream is None or not _enabled:
-        return build(*tensors, *arguments)
+        return _build(build, tensors, arguments)
     stamps = []
     for tensor in tensors:
-        stamps.append(() if tensor is None else _stamp(tensor))
+        stamps.append(() if constant or tensor is None else _stamp(tensor))
     owners = owners or tensors
     key = build, *map(id, owners), arguments, stream
     entry = _entries.pop(key, None)
     if entry is None or entry.stamps != stamps or (still_holds and not still_holds(entry.value)):
         del entry  # frees the stale groupings before new ones are made
-        entry = _new_entry(key, stamps, owners, partial(build, *tensors, *arguments))
-        if None in stamps:
-            return entry.value
-    _entries[key] = entry
-    if len(_entries) > _CAPACITY:
-        with _trimming:
-            for stale in list(_entries)[:-_CAPACITY]:
-                _entries.pop(stale, None)
+        entry = _new_entry(key, stamps, owners, device, partial(_build, build, tensors, arguments))
+        if None not in stamps:
+            _entries[key] = entry
+            if len(_entries) > _ALWAYS_KEPT and _trim(device):
+                kernels.release_freed_memory(device)
+    else:
+        _entries[key], entry.nbytes = entry, None
     return entry.value

@@ -10,9 +10,10 @@ from torch import Tensor
 from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.modules import SERVED, why_unserved
 from gnnlayers._backend.op import Op, Tensors
+from gnnlayers._backend.tensors import are_readable, plain_index
 from gnnlayers.graph._cache import cached
 
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class OutOfRangeError(IndexError, ValueError):
@@ -40,20 +41,26 @@ def check_shape(name: str, value: Tensor, shape: Sequence[int | None]) -> None:
         raise ValueError(f"{name} must have shape [{expected}], got {list(value.shape)}")
 
 
+def check_index(
+    name: str, value: Any, shape: Sequence[int | None], device: torch.device | None = None
+) -> None:
+    """Of an integer argument that goes to the cache, which has to see the caller's own object."""
+    check_tensor(name, value, device)
+    if value.dtype not in INTEGERS:
+        raise ValueError(f"{name} must hold integers, got {value.dtype}")
+    check_shape(name, value, shape)
+
+
 def as_index(
     name: str, value: Any, shape: Sequence[int | None], device: torch.device | None = None
 ) -> Tensor:
     """An integer argument as a plain tensor."""
-    check_tensor(name, value, device)
-    if value.dtype not in _INTEGERS:
-        raise ValueError(f"{name} must hold integers, got {value.dtype}")
-    check_shape(name, value, shape)
-    # PyG's EdgeIndex and Index wrap a plain tensor.
-    return value if type(value) is Tensor or not hasattr(value, "as_tensor") else value.as_tensor()
+    check_index(name, value, shape, device)
+    return plain_index(value)
 
 
 def as_count(name: str, value: Any) -> Any:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, int | torch.SymInt) and not modes.is_jit_traced():
         try:
             value = operator.index(value)
         except TypeError:
@@ -98,9 +105,9 @@ def _copy_by_kernel(indices: list[Tensor], rows: int) -> tuple[Tensor, list[int]
     if first.device not in SERVED and why_unserved(first.device):
         return None
     for index in indices:
-        if index.element_size() < 4 or type(index) is not Tensor or not modes.has_storage(index):
+        if index.element_size() < 4:
             return None
-    if modes.is_transformed():
+    if not are_readable(indices) or modes.is_transformed():
         return None
     copy = kernels.empty(first, rows, first.shape[-1], dtype=torch.int32)
     ends = kernels.copy_indices(indices, copy)
@@ -148,10 +155,20 @@ _check_index = _CheckIndex("check_index", _Bound)
 def checked_index(index: Tensor, name: str, bound: int) -> Tensor:
     """An int32 copy of a vector whose values must lie in [0, bound)."""
     if not modes.can_read(index):
+        if not modes.is_traced() and modes.is_batched(index):
+            check_range(name, value_ranges([modes.all_samples(index).flatten()])[0], bound)
         return _check_index([index], [], _Bound(name, bound))[0]
     (copy,), (value_range,) = copies_and_ranges([index])
     check_range(name, value_range, bound)
     return copy
+
+
+def traced_end(index: Tensor) -> Any:
+    """The largest value plus one, of an index that `can_read` refuses."""
+    if torch.compiler.is_compiling() or modes.is_capturing(index.device):
+        raise ValueError("size and num_relations must be given under tracing or capture")
+    end = torch.nn.functional.pad(modes.all_samples(index).flatten().long() + 1, (0, 1)).max()
+    return end if modes.is_jit_traced() else int(end)
 
 
 def as_ids(
@@ -223,6 +240,6 @@ def checked_ptr(
     if not ptr.is_cpu:
         check_tensor(name, ptr, device)
         return ptr if ptr.dtype in (torch.int64, torch.int32) else ptr.int()
-    if modes.is_traced() or type(ptr) not in modes.PLAIN:
+    if modes.is_traced() or type(ptr) not in modes.PLAIN or modes.is_batched(ptr):
         return _place_ptr_op([ptr], [], _Placement(name, rows, device))[0]
     return cached(_place_ptr, [ptr], name, rows, device, device=device)

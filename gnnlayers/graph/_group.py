@@ -4,7 +4,7 @@ An index of -1 marks a dropped position. It sorts behind every group and belongs
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,17 @@ from torch import Tensor
 from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.kernels import Grouping
 from gnnlayers._backend.op import Op, Tensors
+
+
+def count_below(rising: Tensor, count: int, *, or_equal: bool = False) -> Tensor:
+    """For each number below `count`, how many of the sorted values are less, in int32."""
+    if modes.why_only_torch() is None:
+        numbers = torch.arange(count, dtype=rising.dtype, device=rising.device)
+        return torch.searchsorted(rising.contiguous(), numbers, right=or_equal, out_int32=True)
+    # ONNX has no binary search.
+    first = (rising.long() + (0 if or_equal else 1)).clamp(0, count)
+    steps = first.new_zeros(count + 1).scatter_add(0, first, torch.ones_like(first))
+    return steps.cumsum(0)[:-1].int()
 
 
 class _Bound(NamedTuple):
@@ -37,7 +48,11 @@ class _Sort(Op[_Bound]):
     def reference(self, values: Tensors, indices: Tensors, options: _Bound) -> list[Tensor]:
         (keys,) = values
         ranks = keys if options.bound == 0 else torch.where(keys < 0, options.bound, keys)
-        order = ranks.argsort(stable=True)
+        if modes.why_only_torch() is not None and keys.dtype == torch.int32:
+            count = keys.shape[0]  # ONNX has no stable sort, so the keys are made distinct
+            order = (ranks.long() * count + torch.arange(count, device=keys.device)).argsort()
+        else:
+            order = ranks.argsort(stable=True)
         return [keys[order], order.int()]
 
 
@@ -66,9 +81,8 @@ class _Segment(Op[_Groups]):
 
     def reference(self, values: Tensors, indices: Tensors, options: _Groups) -> list[Tensor]:
         (keys,) = values
-        groups = torch.arange(options.groups + 1, dtype=torch.int32, device=keys.device)
         ranks = torch.where(keys < 0, options.groups, keys)
-        return [torch.searchsorted(ranks, groups, out_int32=True), keys.new_empty(0, 4)]
+        return [count_below(ranks, options.groups + 1), keys.new_empty(0, 4)]
 
 
 class _Sides(NamedTuple):
@@ -181,21 +195,21 @@ class Pairs(NamedTuple):
 
 def pair_keys(major: Tensor, minor: Tensor, minors: int) -> Tensor:
     """The places of pairs in a table with `minors` columns; -1 where either index is."""
-    return (major * minors + minor).masked_fill((major | minor) < 0, -1)
+    return (major * minors + minor).masked_fill(major.minimum(minor) < 0, -1)
 
 
 def find_pairs(
     node: Tensor, nodes: int, relation: Tensor, relations: int, *, exact: bool = False
 ) -> tuple[Pairs, Tensor, Grouping]:
     """The pairs, and what `group(pairs.of_edge)` would give. Syncs once if it may or `exact`."""
-    readable, edges = exact or modes.can_read(node), node.shape[0]
+    readable, edges = exact or (modes.can_read(node) and modes.can_read(relation)), node.shape[0]
     wide = not readable or nodes * relations > kernels.MOST_ROWS
     keys = pair_keys(relation.long() if wide else relation, node, nodes)
     keys, order = sort(keys, nodes * relations)
 
     before_all = keys.new_full((1,), -1)
     numbers = (keys.diff(prepend=before_all) > 0).cumsum(0, dtype=torch.int32)
-    count = int(numbers[-1]) if readable and edges else edges
+    count: Any = numbers[-1].item() if readable and edges else edges
     sorted_pair = (numbers - 1).masked_fill(keys < 0, -1)
     offsets, work = _segment([sorted_pair], [], _Groups(count))
 
@@ -206,8 +220,7 @@ def find_pairs(
         padding = firsts < 0
         ranks, pair_node = ranks.masked_fill(padding, relations), pair_node.masked_fill(padding, -1)
         pair_relation = pair_relation.masked_fill(padding, 0)
-    bounds = torch.arange(relations + 1, dtype=torch.int32, device=node.device)
-    ptr = torch.searchsorted(ranks, bounds, out_int32=True)
+    ptr = count_below(ranks, relations + 1)
     of_edge = torch.empty_like(sorted_pair).scatter(0, order.long(), sorted_pair)
     return (
         Pairs(pair_node, pair_relation, ptr, of_edge),

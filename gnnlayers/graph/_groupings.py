@@ -264,13 +264,14 @@ class Groupings:
     def prepared(self) -> list[str]:
         return [side for side in [*_READ_WITH, "loops"] if side in self.parts]
 
-    def tensors(self) -> set[Tensor]:
-        found, pending = set(), list[Any]([self])
+    @property
+    def nbytes(self) -> int:
+        sizes, pending = {}, list[Any]([self])
         while pending:
-            if isinstance(item := pending.pop(), Tensor):
-                found.add(item)
+            if isinstance(item := pending.pop(), tuple | list):
+                pending += item
             elif isinstance(item, Groupings):
                 pending += [*item.indices.values(), *item.parts.values()]
-            elif isinstance(item, tuple | list):
-                pending += item
-        return found
+            elif item is not None:
+                sizes[id(item)] = item.nbytes  # a tensor may be in several parts
+        return sum(sizes.values())

@@ -33,7 +33,7 @@ def _join(*arguments: Any) -> Groupings:
     counts = [count for block in blocks for count in block.counts]
     starts = [start for block in blocks for start in block.starts]
 
-    if indices and modes.can_read(indices[0]):
+    if indices and all(map(modes.can_read, indices)):
         filled = [i for i, index in enumerate(indices) if index.numel()]
         extremes = [end.long() for i in filled for end in indices[i].aminmax()]
         found = modes.read(torch.stack(extremes)) if filled else []  # one sync for all
@@ -66,10 +66,13 @@ def joined_graph(
             _checks.check_tensor(block.name, indices["source"], device)
             tensors += [indices["source"], indices["target"]]
         else:
-            tensors += [_checks.as_index(block.name, graph, (2, None), device), None]
+            _checks.check_index(block.name, graph, (2, None), device)
+            tensors += [graph, None]
         masks.append(graph._mask if isinstance(graph, Graph) else None)
 
-    groupings = cached(_join, tensors, tuple(blocks), nodes, relations, device, device=device)
+    constant = all(isinstance(graph, Graph) for graph in graphs)
+    arguments = tuple(blocks), nodes, relations, device
+    groupings = cached(_join, tensors, *arguments, device=device, constant=constant)
     if all(mask is None for mask in masks):
         return groupings.for_call(), None
     for i, first in enumerate(tensors[::2]):

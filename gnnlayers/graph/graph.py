@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import modes
+from gnnlayers._backend.tensors import plain_index
 from gnnlayers.graph import _checks
 from gnnlayers.graph._groupings import Groupings
+from gnnlayers.graph._stray import check_inferred
 
 __all__ = ["Graph"]
 
 _PICKLE_FORMAT = 1
+_ENDS = "source", "target"
 _ARGUMENT_OF = {"source": "edge_index[0]", "target": "edge_index[1]", "relation": "edge_type"}
 _SIDES_OF = {
     "loops": ("loops",),
@@ -31,23 +34,49 @@ def _checked(tensors: list[Tensor], given: dict[str, Any], square: bool) -> Grou
 
     A size of None is inferred.
     """
-    if not modes.can_read(tensors[0]):
-        indices = {}
-        for side, index in zip(given, [*tensors[0].unbind(), *tensors[1:]], strict=True):
+    readable = modes.can_read(tensors[0]) and (len(tensors) == 1 or modes.can_read(tensors[1]))
+    if readable:
+        indices, ranges = modes.outside_inference(lambda: _checks.copies_and_ranges(tensors))
+        least = {side: high + 1 for side, (_, high) in zip(given, ranges, strict=True)}
+    else:
+        indices, least = [*tensors[0].unbind(), *tensors[1:]], {}
+        for side, index in zip(given, indices, strict=True):
             if given[side] is None:
-                raise ValueError("size and num_relations must be given under tracing or capture")
-            indices[side] = _checks.checked_index(index, _ARGUMENT_OF[side], given[side])
-        return Groupings(indices, given)
-
-    copies, found = modes.outside_inference(lambda: _checks.copies_and_ranges(tensors))
-    ranges = dict(zip(given, found, strict=True))
-    least = {side: high + 1 for side, (_, high) in ranges.items()}
-    if square:
+                least[side] = _checks.traced_end(tensors[0] if square and side in _ENDS else index)
+    if square and readable:
         least["source"] = least["target"] = max(least["source"], least["target"])
     sizes = {side: least[side] if size is None else size for side, size in given.items()}
-    for side, size in sizes.items():
-        _checks.check_range(_ARGUMENT_OF[side], ranges[side], size)
-    return Groupings(dict(zip(given, copies, strict=True)), sizes)
+
+    checked = dict(zip(given, indices, strict=True))
+    for i, (side, size) in enumerate(sizes.items()):
+        if readable:
+            _checks.check_range(_ARGUMENT_OF[side], ranges[i], size)
+        else:
+            checked[side] = _checks.checked_index(indices[i], _ARGUMENT_OF[side], size)
+    if given.get("relation", 0) is None:
+        check_inferred("edge_type", sizes["relation"], indices[0].shape[0], "give num_relations")
+    return Groupings(checked, sizes)
+
+
+def _check_state(state: dict[str, Any]) -> None:
+    """Of a pickle, which may have been damaged since its graph was checked."""
+    indices, sizes, mask = state["indices"], state["sizes"], state["mask"]
+    if not {*_ENDS} <= indices.keys() == sizes.keys() <= _ARGUMENT_OF.keys():
+        raise ValueError(f"it has indices for {list(indices)} and sizes for {list(sizes)}")
+    if len(state["inferred"]) != len(_ENDS):
+        raise ValueError(f"inferred must be a pair, got {state['inferred']}")
+    source = indices["source"]
+    tensors = {_ARGUMENT_OF[side]: (index, torch.int32) for side, index in indices.items()}
+    tensors |= {} if mask is None else {"mask": (mask, torch.bool)}
+    for name, (tensor, dtype) in tensors.items():
+        _checks.check_tensor(name, tensor, source.device)
+        _checks.check_shape(name, tensor, (source.numel(),))
+        if tensor.dtype != dtype or (dtype == torch.int32 and not tensor.is_contiguous()):
+            raise ValueError(f"{name} must be contiguous {dtype}, got {tensor.dtype}")
+    sizes = {side: _checks.as_count("size", sizes[side]) for side in indices}
+    if modes.can_read(source) and not modes.loads_values_later():
+        for side, found in zip(indices, _checks.value_ranges([*indices.values()]), strict=True):
+            _checks.check_range(_ARGUMENT_OF[side], found, sizes[side])
 
 
 class Graph:
@@ -130,20 +159,21 @@ class Graph:
     def nbytes(self) -> int:
         """The memory that the edges and the groupings built so far take."""
         own = 0 if self._mask is None else self._mask.nbytes
-        return own + sum(tensor.nbytes for tensor in self._groupings.tensors())
+        return own + self._groupings.nbytes
 
     def prepare(self, *by: str) -> "Graph":
         """Builds groupings now instead of on first use, and returns the graph.
 
         `by` names any of "target", "source", "relation", "pair" and "loops", a second copy of the
         edges for layers that add self-loops. The default is all that the graph has, with the loops
-        only if it is square and untyped. Calls on a prepared graph never sort it or sync, under
+        only if it is square and untyped. Calls on a prepared graph do not sort it again, under
         `torch.compile` or capture too.
         """
         known = list(_SIDES_OF)[: 3 if self.num_relations is None else None]
         for name in by:
             if name not in known:
                 raise ValueError(f"by must be among {known} for this graph, got {name!r}")
+        self._check_inferred(*_ENDS)
         looped = self.num_relations is None and self.size[0] == self.size[1]
         sides = [side for name in by or known[0 if looped else 1 :] for side in _SIDES_OF[name]]
         self._groupings.for_call().prepare(sides)
@@ -156,6 +186,7 @@ class Graph:
         if keep.dtype != torch.bool or keep.shape != (self.num_edges,):
             found = f"{keep.dtype} {list(keep.shape)}"
             raise ValueError(f"keep must be torch.bool [{self.num_edges}], got {found}")
+        keep = plain_index(keep)
         return self._with(
             self._groupings, keep.clone() if self._mask is None else keep & self._mask
         )
@@ -172,6 +203,13 @@ class Graph:
             groupings = Groupings(moved, self._groupings.sizes, self._groupings.ordered)
             groupings.prepare(self._groupings.prepared())
             return self._with(groupings, None if self._mask is None else self._mask.to(device))
+
+    def _check_inferred(self, *ends: str) -> None:
+        """Call before taking memory for each node at these ends."""
+        for end in ends:
+            if self._inferred[_ENDS.index(end)]:
+                size = self._groupings.sizes[end]
+                check_inferred("edge_index", size, self.num_edges, "give the Graph its size")
 
     @staticmethod
     def _of(groupings: Groupings) -> "Graph":
@@ -195,8 +233,12 @@ class Graph:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _PICKLE_FORMAT:
+        if state.get("format", _PICKLE_FORMAT) != _PICKLE_FORMAT:
             raise ValueError(f"this Graph has format {state['format']}; upgrade gnnlayers")
+        try:
+            _check_state(state)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"this Graph's pickle is damaged: {error}") from error
         self._groupings = Groupings(state["indices"], state["sizes"])
         self._inferred, self._mask = state["inferred"], state["mask"]
 

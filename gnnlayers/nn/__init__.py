@@ -1,4 +1,11 @@
-"""Drop-in layers, with the names, constructors and state dicts of those that they replace."""
+"""Drop-in layers, with the names, constructors and state dicts of those that they replace.
+
+Every other name of `torch_geometric.nn` is here too, and is PyG's own object.
+"""
+
+from typing import Any as _Any
+
+import torch_geometric.nn as _stock
 
 from gnnlayers.nn.gat_conv import GATConv
 from gnnlayers.nn.gatv2_conv import GATv2Conv
@@ -29,3 +36,13 @@ __all__ = [
     "SAGEConv",
     "TransformerConv",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name.startswith("_") or not hasattr(_stock, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_stock, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *(name for name in dir(_stock) if not name.startswith("_"))})

@@ -57,7 +57,7 @@ def accelerate(model: Model) -> Model:
             _log.warning("left %s (%s): %s", name, kind, reason)
         elif type(module) in _OURS:
             change_class(module, _OURS[type(module)])
-            if isinstance(module, DropInConv) and (reason := module._why_unfused(None)):
+            if isinstance(module, DropInConv) and (reason := module._why_unfused(None, None)):
                 _log.warning("converted %s (%s), but it runs PyG's code: %s", name, kind, reason)
             else:
                 _log.info("converted %s (%s)", name, kind)

@@ -49,6 +49,11 @@ def with_types(edge_index: Any, flow: str, edge_type: Any) -> tuple[Any, Any]:
     return graph, values if stand_in else edge_type
 
 
+def types_on(device: torch.device, types: Any) -> Any:
+    """PyG only indexes with these, so they may be on the host, as its `HGTConv`'s are."""
+    return types.to(device) if isinstance(types, Tensor) and types.is_cpu else types
+
+
 def matrix_like(adj_t: Tensor, edge_index: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """These edges' values as a matrix of the size of `adj_t`, and the order of its entries."""
     order = (edge_index[1] * adj_t.shape[1] + edge_index[0]).argsort(stable=True)

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, __version__
 
+from gnnlayers._backend import modes
+from gnnlayers._backend.edits import reshaped_result
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
 from gnnlayers.nn._adjacency import is_matrix, matrix_like
+from gnnlayers.nn._children import is_bare
 from gnnlayers.nn._neighbour_conv import NeighbourConv, Pair, Size
-from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._attend import Attended, attend
 from gnnlayers.ops._attend_reference import Operands
 from gnnlayers.ops._bias import with_bias
@@ -35,11 +38,14 @@ class AttentionConv(NeighbourConv):
     dropout: float
     training: bool
 
-    def _why_unfused(self, edge_index: Any) -> str | None:
+    def _why_unfused(self, x: Any, edge_index: Any) -> str | None:
         fill = self.__dict__.get("fill_value")
         if isinstance(fill, str) and fill not in _FILLS and getattr(self, "edge_dim", None):
             return f"fill_value={fill!r} is not sum, mean, min or max"
-        return super()._why_unfused(edge_index)
+        return super()._why_unfused(x, edge_index)
+
+    def _is_beyond_pyg(self, x: Any, edge_index: Any) -> bool:
+        return isinstance(x, Tensor) and x.dim() > 2
 
     def _graph_of(self, pair: Pair, edge_index: Any, size: Size) -> Neighbours:
         source, target = pair
@@ -62,9 +68,15 @@ class AttentionConv(NeighbourConv):
 
     def _joined(self, out: Tensor, batch: torch.Size) -> Tensor:
         """The inverse of `_by_head`, with the heads side by side or averaged."""
+        if out.dim() == 2:
+            return out  # the kernel has joined them
         if batch:
             out = out.unflatten(1, (*batch, self.heads)).movedim(0, -3).contiguous()
-        return out.flatten(-2) if self.concat or self.heads == 1 else out.mean(-2)
+        if not self.concat and self.heads > 1:
+            return out.mean(-2)
+        if self._reducer() in ("min", "max"):
+            return out.flatten(-2).clone()  # which backward reads
+        return reshaped_result(out, (*out.shape[:-2], out.shape[-2] * out.shape[-1]))
 
     def _attend(
         self,
@@ -72,6 +84,7 @@ class AttentionConv(NeighbourConv):
         score: str,
         operands: Operands,
         factor: float,
+        batch: torch.Size,
         with_weights: bool,
         added: Tensor | None = None,
     ) -> Attended:
@@ -79,7 +92,8 @@ class AttentionConv(NeighbourConv):
         edges = neighbours.edges(operands.value, operands.source, operands.edge, operands.att)
         dropout = self.dropout if self.training else 0.0
         options: Any = {"with_weights": with_weights, "reducer": self._reducer(), "added": added}
-        return attend(edges, score, operands, factor, dropout, **options)
+        joins = self.concat and not batch
+        return attend(edges, score, operands, factor, dropout, may_join=joins, **options)
 
     def _weights(self, weights: Tensor, batch: torch.Size, dtype: torch.dtype) -> Tensor:
         if batch:
@@ -94,6 +108,7 @@ class LoopedAttentionConv(AttentionConv):
     negative_slope: float
     fill_value: Any
     res: Any
+    lin_edge: Any
     bias: Any
 
     def _looped(
@@ -118,11 +133,24 @@ class LoopedAttentionConv(AttentionConv):
             own = edge_attr.new_full(shape, 1 if fill is None else fill)
         return looped, torch.cat([edge_attr, own], -2)
 
+    def _residual(self, target: Tensor | None) -> Tensor | None:
+        """Call it before the other children, as PyG does: a lazy one draws its values in turn."""
+        return None if self.res is None or target is None else self.res(target)
+
+    def _projected_edges(self, edge_attr: Tensor, looped: Neighbours) -> Tensor:
+        """`lin_edge(edge_attr)`. A child that could tell does not get the dropped loops' rows."""
+        if not self.add_self_loops or is_bare(self.lin_edge) or not modes.can_read(edge_attr):
+            return self.lin_edge(edge_attr)
+        kept = looped.present_edges()[0]
+        rows = self.lin_edge(edge_attr.index_select(-2, kept))
+        return rows.new_zeros(*edge_attr.shape[:-1], rows.shape[-1]).index_copy(-2, kept, rows)
+
     def _result(
         self,
         score: str,
         operands: Operands,
-        pair: Pair,
+        batch: torch.Size,
+        residual: Tensor | None,
         edge_index: Any,
         looped: Neighbours,
         dtype: torch.dtype,
@@ -130,7 +158,7 @@ class LoopedAttentionConv(AttentionConv):
     ) -> Any:
         """`asked` is the call's `return_attention_weights`."""
         with_weights = bool(asked) or (_FALSE_ASKS_TOO and asked is False)
-        batch, bias, value = pair[0].shape[:-2], self.bias, operands.value
+        bias, value = self.bias, operands.value
         if (
             bias is not None
             and bias.dtype == value.dtype
@@ -138,10 +166,10 @@ class LoopedAttentionConv(AttentionConv):
             and not batch
         ):
             operands, bias = Operands(*operands[:5], bias), None
-        attended = self._attend(looped, score, operands, self.negative_slope, with_weights)
+        attended = self._attend(looped, score, operands, self.negative_slope, batch, with_weights)
         out = self._joined(cast(attended.out, dtype), batch)
-        if self.res is not None and pair[1] is not None:
-            out = out + self.res(pair[1])
+        if residual is not None:
+            out = out + residual
         if bias is not None:
             out = with_bias(out.add, bias, out)
         if not with_weights:
@@ -172,7 +200,7 @@ def as_edge_index(edge_index: Any) -> Tensor:
 
 def checked_edge_attr(edge_attr: Any, edges: int, batch: torch.Size, lin_edge: Any) -> Tensor:
     """[E, channels] or [*batch, E, channels]; a vector is one channel."""
-    check_tensor("edge_attr", edge_attr)
+    check_tensor("edge_attr", edge_attr := dense(edge_attr))
     if edge_attr.dim() == 1:
         edge_attr = edge_attr[:, None]
     shape = (edges, None) if edge_attr.dim() <= 2 else (*batch, edges, None)

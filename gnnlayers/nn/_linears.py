@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import modes
-from gnnlayers.nn._pyg import is_bare
+from gnnlayers._backend.edits import snapshot
+from gnnlayers.nn._children import is_bare
 from gnnlayers.ops._checks import check_factor
 from gnnlayers.ops._typed import multiply_each
 
@@ -39,3 +40,8 @@ def apply_linears(*calls: tuple[Any, Tensor]) -> list[Tensor]:
     if direct:
         return multiply_each([(x, linear.weight.T, linear.bias) for linear, x in calls])
     return [linear(x) for linear, x in calls]
+
+
+def merged_product(x: Tensor, linear: Any, merged: Tensor) -> Tensor:
+    """`x @ merged`, in place of `linear(x)` and a further product. A frozen one does not save x."""
+    return (x if linear.weight.requires_grad else snapshot(x, merged)) @ merged

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import plain_graph, stated_size
-from gnnlayers.graph._checks import as_count, check_shape, check_tensor
+from gnnlayers.graph._checks import INTEGERS, as_count, check_shape, check_tensor
 from gnnlayers.nn._pyg import DropInConv
 from gnnlayers.ops._checks import as_rows
 from gnnlayers.ops._neighbours import Neighbours
@@ -23,19 +24,13 @@ class NeighbourConv(DropInConv):
     node_dim: int
     explain: bool | None
 
-    def _falls_back(self, x: Any, edge_index: Any, **extras: Any) -> bool:
-        """Whether this call goes to PyG's `forward`, which does not know the `extras`."""
-        reason = self._why_unfused(edge_index)
-        if self.explain:
-            reason = "an explainer is at work"
+    def _why_unfused(self, x: Any, edge_index: Any) -> str | None:
         if isinstance(x, Tensor) and not x.is_floating_point():
-            reason = f"x is {x.dtype}, not floating-point"
-        if reason is not None:
-            self._fall_back(reason, **extras)
-        return reason is not None
+            return f"x is {x.dtype}, not floating-point"
+        return "an explainer is at work" if self.explain else super()._why_unfused(x, edge_index)
 
     def _nodes_first(self, name: str, x: Any) -> Tensor:
-        check_tensor(name, x)
+        check_tensor(name, x := dense(x))
         if x.dim() < 2 or not -x.dim() <= self.node_dim < x.dim():
             raise ValueError(f"{name} must have shape [*, rows, channels], got {list(x.shape)}")
         return x if x.dim() == 2 and self.node_dim % 2 == 0 else x.movedim(self.node_dim, 0)
@@ -43,7 +38,7 @@ class NeighbourConv(DropInConv):
     def _nodes_back(self, x: Tensor) -> Tensor:
         if x.dim() == 2 and self.node_dim % 2 == 0:
             return x
-        return x.movedim(0, self.node_dim).contiguous()
+        return x.movedim(0, self.node_dim).clone(memory_format=torch.contiguous_format)
 
     def _size_of(self, counts: tuple[int, int | None], edge_index: Any, size: Size) -> Any:
         """The numbers of nodes for row 0 and for row 1.
@@ -95,7 +90,7 @@ def checked_weight(edge_weight: Any, edges: int, device: torch.device) -> Tensor
     """[E] or, as PyG allows, [E, 1]. Integers count as weights too."""
     if edge_weight is None:
         return None
-    check_tensor("edge_weight", edge_weight, device)
+    check_tensor("edge_weight", edge_weight := dense(edge_weight), device)
     if edge_weight.dim() == 2 and edge_weight.shape[1] == 1:
         edge_weight = edge_weight.squeeze(1)
     check_shape("edge_weight", edge_weight, (edges,))
@@ -110,12 +105,21 @@ def scaled_weight(edge_weight: Any, values: Tensor | None, edges: int, x: Tensor
     return values if weight is None else weight if values is None else weight * values
 
 
+def _as_long(index: Any) -> Any:
+    """PyG takes other integers too, but torch's scatter then has wrong gradients."""
+    is_index = (
+        isinstance(index, Tensor) and index.layout == torch.strided and index.dtype in INTEGERS
+    )
+    return index.long().resolve_neg() if is_index else index
+
+
 def for_pyg(
     edge_index: Any, size: Size = None, values: Any = None, axis: int = 0
 ) -> tuple[Any, ...]:
     """`edge_index`, `size` and per-edge `values` without a `Graph` and its masked edges."""
     if not isinstance(edge_index, Graph):
-        return edge_index, size, values
+        return _as_long(edge_index), size, _as_long(values)
+    values = _as_long(values)
     keep, given = edge_index.mask, size or (None, None)
     ends = [own if own is not None else given[i] for i, own in enumerate(stated_size(edge_index))]
     if keep is None:

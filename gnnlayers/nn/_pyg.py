@@ -1,23 +1,29 @@
-"""What it takes to subclass a PyG layer. The only file that touches PyG's private names.
+"""What it takes to subclass a PyG layer, by the private names of `MessagePassing`.
 
 If PyG renames one, the layers fall back to PyG's own code: that costs speed, never correctness.
 """
 
+import functools
 import inspect
 from typing import Any
 
-import torch
 import torch_geometric
 from torch import Tensor
-from torch_geometric.nn import Linear, MessagePassing, aggr
+from torch_geometric.nn import MessagePassing, aggr
 
+from gnnlayers._backend import modes
 from gnnlayers._backend.fallback import fall_back
+from gnnlayers._backend.tensors import has_unusual_parameter, why_redefined
+from gnnlayers.nn._children import is_hooked
 
+_PYG = "torch_geometric."
 _HOOKS = [
     f"_{step}_forward_{kind}"
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 ]
+_DRIVERS = "propagate", "edge_updater"  # which call the steps, and whose code PyG generates
+_GENERATED = tuple(f"_{name}" for name in _DRIVERS)  # the ends of those modules' names
 _STEPS = (
     "message",
     "aggregate",
@@ -26,6 +32,7 @@ _STEPS = (
     "message_and_aggregate",
     "explain_message",
 )
+_HOOKS_SKIPPED = "the hooks of aggr_module do not run, since PyG's code cannot take this call"
 _REDUCERS = {
     "add": ("sum", aggr.SumAggregation),
     "sum": ("sum", aggr.SumAggregation),
@@ -36,15 +43,49 @@ _REDUCERS = {
 
 
 def _is_pygs(definition: Any) -> bool:
-    return definition.__module__.startswith("torch_geometric.")
+    return str(getattr(definition, "__module__", None)).startswith(_PYG)
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("gnnlayers.")
 
 
 def _is_generated(method: Any) -> bool:
-    return method.__module__.endswith("_propagate")
+    return str(getattr(method, "__module__", None)).endswith(_GENERATED)
 
 
-def _is_pygs_propagate(method: Any) -> bool:
-    return bool(getattr(method, "__module__", None)) and (_is_generated(method) or _is_pygs(method))
+def _is_pygs_driver(method: Any) -> bool:
+    module = getattr(method, "__module__", None) or ""  # asked once, since every call comes here
+    return module.endswith(_GENERATED) or module.startswith(_PYG)
+
+
+@functools.cache
+def _sources(kind: type) -> dict[str, str]:
+    """The sources from which PyG reads the drivers' arguments. It looks them up by the classes'
+    bare names, so ours would hide its own."""
+    sources: dict[str, str] = {}
+    for base in reversed(kind.__mro__):
+        name = base.__name__
+        if _is_pygs(base) and base is not MessagePassing:
+            sources[name] = inspect.getsource(base)
+        elif name in sources and not _is_ours(base):  # a user's class has that name too
+            inherited = sources.pop(name)
+            try:
+                own = inspect.getsource(base)
+            except (OSError, TypeError):
+                continue  # PyG then fails likewise, and generates nothing
+            for driver in _DRIVERS:
+                if f"self.{driver}(" in own:
+                    inherited = inherited.replace(f"{driver}_type:", "")
+            sources[name] = own + inherited
+    return sources
+
+
+def _forget_cleared_mask(module: Any) -> None:
+    """`GNNExplainer` leaves its mask's name among the parameters. PyG would wrap each later mask in
+    a new `Parameter`, which cuts off the gradient that the next explainer needs."""
+    if "_edge_mask" in module._parameters and module._parameters["_edge_mask"] is None:
+        module.__dict__["_edge_mask"] = module._parameters.pop("_edge_mask")
 
 
 def _renamed(name: str) -> str:
@@ -56,11 +97,12 @@ def change_class(module: Any, kind: type) -> None:
     module.__class__, state = kind, module.__dict__
     if not isinstance(module, MessagePassing):
         return
+    _forget_cleared_mask(module)
     signatures = getattr(module.inspector, "_signature_dict", {})
     state["inspector"] = inspector = type(module.inspector)(kind)
     getattr(inspector, "_signature_dict", {}).update(signatures)
     # An explanation leaves the old class's `propagate` on the instance.
-    left_behind = "propagate" in state and _is_pygs_propagate(state["propagate"])
+    left_behind = "propagate" in state and _is_pygs_driver(state["propagate"])
     if left_behind:
         del state["propagate"]
     module.__setstate__(state)  # which generates the new class's code
@@ -79,12 +121,22 @@ class DropIn:
 
     def __prepare_scriptable__(self) -> Any:
         """TorchScript cannot compile our `forward`, so it gets PyG's, on the same parameters."""
-        if not type(self).__module__.startswith("gnnlayers."):
-            return self  # a twin would lose what the user's subclass changes
-        twin = self._stock.__new__(self._stock)
+        kind = self._stock
+        if not _is_ours(own := type(self)):
+            if not _is_ours(next(base for base in own.__mro__ if "forward" in vars(base))):
+                return self
+            # The twin must keep what else the user's subclass changes.
+            types = inspect.get_annotations(kind) | inspect.get_annotations(own)
+            members = {
+                "forward": kind.forward,
+                "__module__": own.__module__,
+                "__annotations__": types,
+            }
+            kind = type(own.__name__, (own,), members)
+        twin = kind.__new__(kind)
         twin.__dict__.update(self.__dict__)
-        change_class(twin, self._stock)
-        if type(twin) is torch_geometric.nn.RGCNConv:
+        change_class(twin, kind)
+        if self._stock is torch_geometric.nn.RGCNConv:
             twin._use_segment_matmul_heuristic_output = False  # PyG scripts it only after a call
         return twin
 
@@ -92,13 +144,21 @@ class DropIn:
 class DropInConv(DropIn):
     """Goes before a PyG `MessagePassing` layer in a layer's bases."""
 
+    _fused_steps: Any  # each step's name, and the method of PyG's that the kernels stand in for
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Noted now, since a user may patch PyG's class itself.
+        steps = {name: getattr(cls._stock, name, None) for name in _STEPS}
+        cls._fused_steps = [(name, s if _is_pygs(s) else None) for name, s in steps.items()]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_edge_mask":
+            _forget_cleared_mask(self)
+
     def _set_jittable_templates(self: Any, *args: Any, **kwargs: Any) -> None:
-        # PyG looks a class's source up by its bare name. Ours would hide its parent's, from which
-        # the arguments of `propagate` are read.
-        sources = getattr(self.inspector, "_source_dict", {})
-        for base in type(self).__mro__:
-            if _is_pygs(base) and base is not MessagePassing and base.__name__ not in sources:
-                sources[base.__name__] = inspect.getsource(base)
+        getattr(self.inspector, "_source_dict", {}).update(_sources(self.__class__))
         super()._set_jittable_templates(*args, **kwargs)  # type: ignore[misc]
         # If the parent was built first, its generated code would pass for the generic `propagate`,
         # which alone applies an explainer's masks.
@@ -108,9 +168,9 @@ class DropInConv(DropIn):
     def _reducer(self: Any) -> str:
         """The aggregation as sum, mean, min or max; empty for any other."""
         name, module = _REDUCERS.get(self.aggr if isinstance(self.aggr, str) else "", ("", None))
-        return name if type(self.aggr_module) is module else ""
+        return name if type(self._modules.get("aggr_module")) is module else ""
 
-    def _why_unfused(self: Any, edge_index: Any) -> str | None:
+    def _why_unfused(self: Any, x: Any, edge_index: Any) -> str | None:
         """Why this call has to go through PyG's `propagate`; None if it need not."""
         state, own = self.__dict__, type(self)
         for name in _HOOKS:
@@ -119,12 +179,12 @@ class DropInConv(DropIn):
         for name in ("_edge_mask", "_apply_sigmoid"):
             if name not in state and name not in self._parameters:
                 return _renamed(name)
-        stock = own._stock
-        for name in _STEPS:
-            if name in state or getattr(own, name) is not getattr(stock, name):
+        for name, step in own._fused_steps:
+            if name in state or getattr(own, name) is not step:
                 return f"{name} is overridden"
-        if not _is_pygs_propagate(state.get("propagate", own.propagate)):
-            return "propagate is overridden"
+        for name in _DRIVERS:
+            if not _is_pygs_driver(state[name] if name in state else getattr(own, name)):
+                return f"{name} is overridden"
         if self.decomposed_layers > 1:
             return "decomposed_layers is above 1"
         if not self._reducer():
@@ -133,12 +193,33 @@ class DropInConv(DropIn):
             return "the adjacency is torch-sparse's; pass edge_index or a torch sparse matrix"
         return None
 
-    def _fall_back(self, reason: str, **extras: Any) -> None:
-        """Call before PyG's `forward`, with the arguments that it does not know."""
-        for name, extra in extras.items():
-            if extra is not None:
-                raise ValueError(f"{name} needs the compiled path, but {reason}")
+    def _why_pyg_serves_best(self: Any, x: Any) -> str | None:
+        """As `_why_unfused`, of a call that can do without PyG's code where that cannot take it."""
+        if is_hooked(self._modules["aggr_module"]):
+            return "aggr_module has a hook, or all modules do"
+        if has_unusual_parameter(self):
+            return "a parameter is sparse, or of a subclass that redefines torch's ops"
+        return modes.why_only_torch() or why_redefined(x)
+
+    def _is_beyond_pyg(self, x: Any, edge_index: Any) -> bool:
+        """Whether PyG's `forward` would refuse these arguments, or read them otherwise."""
+        return False
+
+    def _falls_back(self: Any, x: Any, edge_index: Any, **extras: Any) -> bool:
+        """Whether this call goes to PyG's `forward`, which does not know the `extras`."""
+        reason = self._why_unfused(x, edge_index)
+        if reason is not None:
+            for name, extra in extras.items():
+                if extra is not None:
+                    raise ValueError(f"{name} needs the compiled path, but {reason}")
+        elif (reason := self._why_pyg_serves_best(x)) is None:
+            return False
+        elif self._is_beyond_pyg(x, edge_index) or any(e is not None for e in extras.values()):
+            if is_hooked(self.aggr_module):
+                fall_back(type(self).__name__, _HOOKS_SKIPPED)
+            return False  # the ops fall back by themselves
         fall_back(type(self).__name__, reason)
+        return True
 
     def _explained_edges(self: Any) -> Tensor | None:
         """The weights that an explainer puts on the edges, if one is at work."""
@@ -147,14 +228,3 @@ class DropInConv(DropIn):
         if self._edge_mask is None:
             raise ValueError("explain is set, but no edge_mask is")
         return self._edge_mask.sigmoid() if self._apply_sigmoid else self._edge_mask
-
-
-def is_bare(module: torch.nn.Module, kind: type = Linear) -> bool:
-    """Whether calling the module does nothing but what its `kind` does with its parameters."""
-    hooked = (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
-    return type(module) is kind and not hooked and "forward" not in module.__dict__

@@ -11,11 +11,12 @@ from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.nn._adjacency import with_features
 from gnnlayers.nn._attention_conv import LoopedAttentionConv, checked_edge_attr
-from gnnlayers.nn._linears import apply_linears
+from gnnlayers.nn._children import is_bare
+from gnnlayers.nn._linears import apply_linears, merged_product
 from gnnlayers.nn._neighbour_conv import Pair, Size, as_pair, for_pyg
-from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._attend_reference import Operands
 from gnnlayers.ops._checks import cast
+from gnnlayers.ops._neighbours import Neighbours
 
 __all__ = ["GATConv"]
 
@@ -55,9 +56,10 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
 
         graph, edge_attr = with_features(edge_index, self.flow, edge_attr)
         neighbours, batch = self._graph_of(pair, graph, size), source.shape[:-2]
-        lin, lin_edge = self.lin, self.lin_edge
+        lin, lin_edge, residual = self.lin, self.lin_edge, self._residual(target)
         calls = [(self.lin_src if lin is None else lin, source)]
-        if target is not None and (lin is None or target is not source):
+        shared = lin is not None and (x is source or (target is source and is_bare(lin)))
+        if target is not None and not shared:
             calls.append((self.lin_dst if lin is None else lin, target))
         # First, so that a GPU is busy while the host groups a new graph.
         projected = apply_linears(*calls)
@@ -71,7 +73,9 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
         def by_edge_or_node(scores: Tensor) -> Tensor:
             return scores.to(wide).expand(*batch, -1, -1).movedim(-2, 0).flatten(1)
 
-        edge = None if edge_attr is None else by_edge_or_node(self._edge_scores(edge_attr))
+        edge = (
+            None if edge_attr is None else by_edge_or_node(self._edge_scores(edge_attr, neighbours))
+        )
         if target is not None and len(projected) == 1:
             att = cast(torch.cat(atts), wide)
             att = att.repeat(1, math.prod(batch), 1) if batch else att
@@ -80,14 +84,16 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
             ends = zip(projected, atts, strict=False)
             scores = [by_edge_or_node(self._dots(rows, att)) for rows, att in ends]
             operands = Operands(value, scores[0], None if target is None else scores[1], edge)
-        rest = pair, edge_index, neighbours, atts[0].dtype, return_attention_weights
+        rest = batch, residual, edge_index, neighbours, atts[0].dtype, return_attention_weights
         return self._result("additive", operands, *rest)
 
     def _dots(self, rows: Tensor, att: Tensor) -> Tensor:
         return (rows.unflatten(-1, (self.heads, self.out_channels)) * att[0]).sum(-1)
 
-    def _edge_scores(self, edge_attr: Tensor) -> Tensor:
+    def _edge_scores(self, edge_attr: Tensor, looped: Neighbours) -> Tensor:
         if is_bare(self.lin_edge) and self.lin_edge.bias is None:
             # The two linear maps are merged, so no edge is projected.
-            return edge_attr @ self._dots(self.lin_edge.weight.T, self.att_edge)
-        return self._dots(self.lin_edge(edge_attr), self.att_edge)
+            return merged_product(
+                edge_attr, self.lin_edge, self._dots(self.lin_edge.weight.T, self.att_edge)
+            )
+        return self._dots(self._projected_edges(edge_attr, looped), self.att_edge)

@@ -10,6 +10,7 @@ from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.nn._adjacency import with_features
 from gnnlayers.nn._attention_conv import LoopedAttentionConv, checked_edge_attr
+from gnnlayers.nn._children import is_bare
 from gnnlayers.nn._linears import apply_linears
 from gnnlayers.nn._neighbour_conv import Pair, as_pair, for_pyg
 from gnnlayers.ops._attend_reference import Operands
@@ -53,16 +54,20 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
             raise ValueError("edge_attr needs a layer that was built with edge_dim")
 
         neighbours, batch = self._graph_of(pair, graph, None), source.shape[:-2]
-        calls = [(self.lin_l, source), (self.lin_r, target)]
-        shared = self.share_weights and source is target
+        residual, calls = self._residual(target), [(self.lin_l, source), (self.lin_r, target)]
+        shared = self.share_weights and (x is source or (source is target and is_bare(self.lin_l)))
         rows = [self._by_head(x, batch) for x in apply_linears(*calls[: 1 if shared else 2])]
         if edge_attr is not None:
             edge_attr = checked_edge_attr(edge_attr, neighbours.num_edges, batch, self.lin_edge)
         neighbours, edge_attr = self._looped(neighbours, edge_attr)
 
-        edge = None if edge_attr is None else self._by_head(self.lin_edge(edge_attr), batch)
+        edge = (
+            None
+            if edge_attr is None
+            else self._by_head(self._projected_edges(edge_attr, neighbours), batch)
+        )
         att = self.att.to(accumulator(rows[0].dtype))
         att = att.repeat(1, math.prod(batch), 1) if batch else att
         operands = Operands(rows[0], None, rows[-1], edge, att)
-        rest = pair, edge_index, neighbours, self.att.dtype, return_attention_weights
+        rest = batch, residual, edge_index, neighbours, self.att.dtype, return_attention_weights
         return self._result("gatv2", operands, *rest)

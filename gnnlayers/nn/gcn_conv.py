@@ -7,6 +7,7 @@ import torch_geometric.nn
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
+from gnnlayers._backend.edits import snapshot
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers._backend.modes import outside_inference
 from gnnlayers.graph import Graph
@@ -57,6 +58,8 @@ class GCNConv(NeighbourConv, torch_geometric.nn.GCNConv):
         weight = edge_weight if values is None else values
         weight = checked_weight(weight, neighbours.num_edges, rows.device)
         if not normalize:
+            if weight is not None and not rows.requires_grad:  # or else PyG saves it too
+                weight = snapshot(weight)
             out = self._nodes_back(neighbours.reduce(rows, self._reducer(), weight))
             out = out if weight is None else out.to(x.dtype)
             return out if self.bias is None else with_bias(out.add, self.bias, out)

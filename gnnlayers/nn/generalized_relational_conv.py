@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gnnlayers._backend import modes
+from gnnlayers._backend.edits import reshaped_result
 from gnnlayers._backend.fallback import fall_back
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import typed_graph
 from gnnlayers.graph._checks import check_shape
+from gnnlayers.nn._children import is_bare
 from gnnlayers.nn._neighbour_conv import checked_weight
-from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops import _norm
-from gnnlayers.ops._checks import as_factor, autocast, check_choice, check_factor
+from gnnlayers.ops._checks import as_choice, as_factor, autocast, check_factor
 from gnnlayers.ops._relate import Relations
 from gnnlayers.ops._scalers import scaled_linear, scalers
 from gnnlayers.ops._typed import multiply_each
@@ -69,9 +70,11 @@ class GeneralizedRelationalConv(nn.Module):
         flow: str = "source_to_target",
     ) -> None:
         super().__init__()
-        check_choice("message_func", message_func, _COMBINES)
-        check_choice("aggregate_func", aggregate_func, ("sum", "mean", "max", "min", "pna"))
-        check_choice("flow", flow, ("source_to_target", "target_to_source"))
+        message_func = as_choice("message_func", message_func, _COMBINES)
+        aggregate_func = as_choice(
+            "aggregate_func", aggregate_func, ("sum", "mean", "max", "min", "pna")
+        )
+        flow = as_choice("flow", flow, ("source_to_target", "target_to_source"))
         if message_func == "rotate" and input_dim % 2:
             raise ValueError(f"input_dim must be even for message_func='rotate', got {input_dim}")
         function = (
@@ -181,6 +184,8 @@ class GeneralizedRelationalConv(nn.Module):
 
     def _activated(self, out: Tensor, batch: int, nodes: int) -> Tensor:
         norm, activation, width = self.layer_norm, self.activation, out.shape[1]
+        # A replaced `linear` may have saved its result.
+        reshape = reshaped_result if is_bare(self.linear, nn.Linear) else torch.reshape
         if (
             norm is not None
             and is_bare(norm, nn.LayerNorm)
@@ -192,7 +197,7 @@ class GeneralizedRelationalConv(nn.Module):
             rectifies = activation is functional.relu
             out = _norm.normalise(out, norm.weight, norm.bias, norm.eps, rectifies)
             norm, activation = None, None if rectifies else activation
-        out = out.view(batch, nodes, width)
+        out = reshape(out, (batch, nodes, width))
         out = out if norm is None else norm(out)
         return out if activation is None else activation(out)
 

@@ -6,6 +6,8 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from gnnlayers._backend.edits import snapshot
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
 from gnnlayers.nn._adjacency import with_features, with_weights
@@ -65,6 +67,7 @@ class GINConv(NeighbourConv, torch_geometric.nn.GINConv):
         if _kernel_adds_own(pair, rows, eps, reducer, weight):
             out = row_sum(neighbours.edges(rows), rows, mean=reducer == "mean", epsilon=eps)
             return self.nn(self._nodes_back(out))
+        rows = snapshot(rows, weight) if reducer in ("min", "max") else rows
         out = self._nodes_back(neighbours.reduce(rows, reducer, weight))
         return self.nn(_add_own(out, pair[1], eps))
 
@@ -97,7 +100,7 @@ class GINEConv(NeighbourConv, torch_geometric.nn.GINEConv):
         neighbours, rows = self._neighbours(pair, edge_index, size)
         weight = checked_weight(edge_weight, neighbours.num_edges, rows.device)
 
-        check_tensor("edge_attr", edge_attr, rows.device)
+        check_tensor("edge_attr", edge_attr := dense(edge_attr), rows.device)
         features = self._nodes_first(
             "edge_attr", edge_attr if self.lin is None else self.lin(edge_attr)
         )
@@ -106,10 +109,13 @@ class GINEConv(NeighbourConv, torch_geometric.nn.GINEConv):
                 f"edge_attr must have {rows.shape[-1]} channels like x, got {features.shape[-1]}; "
                 "or set edge_dim"
             )
+        eps, reducer = self.eps, self._reducer()
+        rows = snapshot(rows, features, weight, eps)
+        if self.lin is None:  # not of a data set's own, which would take a row for each edge
+            features = snapshot(features)
         if features.shape[0] == 1:
             features = features.expand(neighbours.num_edges, *features.shape[1:])
         check_shape("edge_attr", features, (neighbours.num_edges, *features.shape[1:]))
-        eps, reducer = self.eps, self._reducer()
         alike = features.dtype == rows.dtype and features.shape[1:] == rows.shape[1:]
         if alike and reducer == "sum" and _kernel_adds_own(pair, rows, eps, reducer, weight):
             out = rectified_sum(neighbours.edges(rows), rows, features, eps)

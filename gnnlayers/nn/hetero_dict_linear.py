@@ -1,16 +1,27 @@
 """`HeteroDictLinear`."""
 
+import math
+
 import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from gnnlayers._backend.edits import reshaped_result
 from gnnlayers._backend.fallback import fall_back
+from gnnlayers._backend.tensors import why_redefined
 from gnnlayers.graph._checks import check_tensor
-from gnnlayers.nn._pyg import DropIn, is_bare
+from gnnlayers.nn._children import is_bare
+from gnnlayers.nn._pyg import DropIn
 from gnnlayers.ops._checks import as_factor, autocast
 from gnnlayers.ops._typed import multiply_each
 
 __all__ = ["HeteroDictLinear"]
+
+
+def _needs_torch(x: Tensor) -> bool:
+    return isinstance(x, Tensor) and (
+        x.layout != torch.strided or x.is_complex() or bool(why_redefined(x))
+    )
 
 
 class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
@@ -33,20 +44,21 @@ class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
             name, x = f"x_dict[{key!r}]", x_dict[key]
             if getattr(lin, "in_channels", 0) == -1 and isinstance(x, Tensor):
                 outs[key] = lin(x)  # a lazy child takes its width from its first call
-            elif not is_bare(lin) or getattr(x, "layout", torch.strided) != torch.strided:
-                fall_back("HeteroDictLinear", "a child is hooked or replaced, or its input sparse")
+            elif not is_bare(lin) or _needs_torch(x):
+                fall_back("HeteroDictLinear", "a child is hooked or replaced, or its input unusual")
                 outs[key] = lin(x)
             else:
                 weight = autocast(lin.weight).t()
                 check_tensor(name, x)
                 rows = as_factor(name, x, (*x.shape[:-1], weight.shape[0]), weight)
                 if x.dim() != 2:
-                    rows = rows.reshape(x.shape[:-1].numel(), weight.shape[0])
+                    rows = rows.reshape(math.prod(x.shape[:-1]), weight.shape[0])
                 bias = None if lin.bias is None else autocast(lin.bias)
                 batches.setdefault(f"{rows.dtype} {rows.device}", {})[key] = rows, weight, bias
 
         for batch in batches.values():
             for key, out in zip(batch, multiply_each(list(batch.values())), strict=True):
                 x = x_dict[key]
-                outs[key] = out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+                shape = *x.shape[:-1], out.shape[1]
+                outs[key] = out if x.dim() == 2 else reshaped_result(out, shape)
         return {key: outs[key] for key in self.lins if key in outs}

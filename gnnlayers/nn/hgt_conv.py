@@ -7,12 +7,14 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.graph._checks import check_shape, check_tensor
 from gnnlayers.graph._hetero import Block, joined_graph
 from gnnlayers.nn._adjacency import unpacked
+from gnnlayers.nn._children import is_bare
 from gnnlayers.nn._neighbour_conv import for_pyg
-from gnnlayers.nn._pyg import DropInConv, is_bare
+from gnnlayers.nn._pyg import DropInConv
 from gnnlayers.nn.hetero_linear import HeteroLinear
 from gnnlayers.ops._attend import attend
 from gnnlayers.ops._attend_reference import Operands
@@ -26,7 +28,7 @@ EdgeType = tuple[str, str, str]
 
 
 def _mixed(x: Tensor, out: Tensor, share: Tensor) -> Tensor:
-    if x.dtype == out.dtype == share.dtype and x.layout == torch.strided:
+    if x.dtype == out.dtype == share.dtype:
         return torch.lerp(x, out, share)  # in half the launches
     return torch.addcmul(share * out, 1 - share, x)
 
@@ -61,8 +63,7 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
                 raise KeyError(f"edge_index_dict has {edge_type}, which the metadata lacks")
         graphs = {key: edge_index_dict[key] for key in self.edge_types if key in edge_index_dict}
         unusual = [g for g in graphs.values() if not isinstance(g, Tensor | Graph)]
-        if (reason := self._why_unfused(unusual[0] if unusual else None)) is not None:
-            self._fall_back(reason)
+        if self._falls_back(next(iter(x_dict.values()), None), unusual[0] if unusual else None):
             return super().forward(x_dict, {key: for_pyg(g)[0] for key, g in graphs.items()})
 
         features = self._with_missing_types(x_dict)
@@ -81,14 +82,14 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
         )
         for key, rows in outs.items():
             if rows.shape[-1] == features[key].shape[-1]:
-                outs[key] = _mixed(features[key], rows, self.skip[key].sigmoid())
+                outs[key] = _mixed(dense(features[key]), rows, self.skip[key].sigmoid())
         present = {key: outs[key] for key in projected if key in outs and key in x_dict}
         if absent := [rows.sum() for key, rows in outs.items() if key not in present]:
             zero = torch.stack(absent).sum()
             return {key: rows + zero.to(rows.dtype) for key, rows in present.items()}
         return present
 
-    def _why_unfused(self, edge_index: Any) -> str | None:
+    def _why_unfused(self, x: Any, edge_index: Any) -> str | None:
         if self.explain:
             return "an explainer is at work"
         if self.flow != "source_to_target":
@@ -97,7 +98,7 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
             bare = is_bare(child, torch_geometric.nn.HeteroLinear) or is_bare(child, HeteroLinear)
             if not bare or child.bias is not None:
                 return "k_rel or v_rel is hooked or replaced"
-        return super()._why_unfused(edge_index)
+        return super()._why_unfused(x, edge_index)
 
     def _with_missing_types(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """A type that the batch lacks gets no rows, and so its parameters zero gradients."""

@@ -7,14 +7,17 @@ import torch_geometric.nn
 from torch import Tensor
 from torch.nn import functional
 
+from gnnlayers._backend.edits import snapshot
 from gnnlayers._backend.kernels import accumulator
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import typed_graph
 from gnnlayers.graph._groupings import Groupings
 from gnnlayers.nn._adjacency import with_features, with_types
 from gnnlayers.nn._attention_conv import as_edge_index, checked_edge_attr
+from gnnlayers.nn._children import is_bare
+from gnnlayers.nn._linears import merged_product
 from gnnlayers.nn._neighbour_conv import NeighbourConv, Pair, Size, as_pair, for_pyg
-from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._attend import attend
 from gnnlayers.ops._attend_reference import Operands
 from gnnlayers.ops._bias import with_bias
@@ -57,8 +60,8 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
         super().reset_parameters()
         torch.nn.init.constant_(self.l2, 1 / self.out_channels)  # PyG leaves it unwritten
 
-    def _why_unfused(self, edge_index: Any) -> str | None:
-        return f"mod is {self.mod!r}" if self.mod in _MODS else super()._why_unfused(edge_index)
+    def _why_unfused(self, x: Any, edge_index: Any) -> str | None:
+        return f"mod is {self.mod!r}" if self.mod in _MODS else super()._why_unfused(x, edge_index)
 
     def forward(
         self,
@@ -88,9 +91,8 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
             given = x, edge_index, edge_type, edge_attr, size, return_attention_weights
             return super().forward(*given)
 
-        source, target = (
-            as_factor("x", v, (None, self.in_channels), self.q) for v in (source, target)
-        )
+        shared, source = source is target, self._rows(source)
+        target = source if shared else self._rows(target)
         edge_attr = with_features(edge_index, self.flow, edge_attr)[1]
         graph, edge_type = with_types(edge_index, self.flow, edge_type)
         counts = self._size_of((source.shape[0], target.shape[0]), graph, size)
@@ -120,6 +122,10 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
         out = out.flatten(1) if self.concat else out.mean(1)
         out = out if self.bias is None else with_bias(out.add, self.bias, out)
         return (out, (as_edge_index(edge_index), weights.to(out.dtype))) if returns else out
+
+    def _rows(self, x: Any) -> Tensor:
+        x = as_factor("x", dense(x), (None, self.in_channels), self.q)
+        return snapshot(x, *self._parameters.values())
 
     def _fuses(self, groupings: Groupings, x: Tensor) -> bool:
         return (
@@ -188,5 +194,5 @@ class RGATConv(NeighbourConv, torch_geometric.nn.RGATConv):
             raise ValueError("edge_attr needs a layer that was built with edge_dim")
         edge_attr = checked_edge_attr(edge_attr, edges, torch.Size(), lin_edge)
         if is_bare(lin_edge) and lin_edge.bias is None:
-            return edge_attr @ (lin_edge.weight.T @ self.e)
+            return merged_product(edge_attr, lin_edge, lin_edge.weight.T @ self.e)
         return lin_edge(edge_attr) @ self.e

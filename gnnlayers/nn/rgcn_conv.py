@@ -7,10 +7,12 @@ import torch_geometric.nn
 import torch_geometric.typing
 from torch import Tensor
 
+from gnnlayers._backend.edits import snapshot
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import grouped_index, relational_graph
 from gnnlayers.graph._checks import check_tensor
-from gnnlayers.nn._adjacency import with_types
+from gnnlayers.nn._adjacency import is_matrix, types_on, with_types
 from gnnlayers.nn._neighbour_conv import for_pyg
 from gnnlayers.nn._pyg import DropInConv
 from gnnlayers.ops._bias import with_bias
@@ -56,9 +58,10 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
             edge_weight: [E], differentiable. It scales each message; a mean still divides by the
                 number of edges.
         """
-        reason = self._why_unfused(edge_index)
-        if reason is not None:
-            self._fall_back(reason, edge_type_ptr=edge_type_ptr, edge_weight=edge_weight)
+        senders = x[0] if isinstance(x, tuple) and x else x
+        if self._falls_back(
+            senders, edge_index, edge_type_ptr=edge_type_ptr, edge_weight=edge_weight
+        ):
             return self._unfused(x, edge_index, edge_type)
 
         edge_index, edge_type = with_types(edge_index, self.flow, edge_type)
@@ -70,7 +73,7 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
         size = (targets, sources) if reverse else (sources, targets)
         device = self.weight.device
         graph = relational_graph(
-            edge_index, edge_type, edge_type_ptr, size, self.num_relations, device
+            edge_index, types_on(device, edge_type), edge_type_ptr, size, self.num_relations, device
         )
         if edge_weight is not None:
             check_float("edge_weight", edge_weight, (graph.num_edges,), device)
@@ -84,6 +87,8 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
         else:
             weight, root = self._relation_weights(), self.root
             rooted = source is target and root is not None
+            if not (rooted and root.requires_grad):  # or else PyG too saves x itself
+                source = snapshot(source, weight, edge_weight, self.bias)
             whole = relations.with_root(source, weight, root, self.bias) if rooted else None
             if whole is not None:
                 return whole
@@ -92,10 +97,16 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
             out = torch.nn.functional.pad(out, (0, 0, 0, targets - out.shape[0]))
         return self._add_own(out.to(self.weight.dtype), target)
 
+    def _is_beyond_pyg(self, x: Any, edge_index: Any) -> bool:
+        return bool(self.explain) or is_matrix(edge_index)
+
     def _checked_nodes(self, x: Any) -> tuple[Nodes, Nodes]:
         source, target = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
         if isinstance(x, tuple) and target is None:
             raise ValueError("x[1] must be a tensor: it gives the number of targets")
+        source, target = (
+            (dense(source),) * 2 if source is target else (dense(source), dense(target))
+        )
         root_width = None if self.root is None else self.root.shape[0]
         for nodes, width in ((source, self.in_channels_l), (target, root_width)):
             if nodes is not None:
@@ -161,3 +172,7 @@ class RGCNConv(DropInConv, torch_geometric.nn.RGCNConv):
 
 class FastRGCNConv(RGCNConv, torch_geometric.nn.FastRGCNConv):
     """`RGCNConv` under PyG's other name. They differ only where they fall back to PyG's code."""
+
+    def _is_beyond_pyg(self, x: Any, edge_index: Any) -> bool:
+        has_features = isinstance(x, Tensor) and x.is_floating_point()
+        return not has_features or self._reducer() in ("min", "max") or is_matrix(edge_index)

@@ -7,8 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from gnnlayers._backend import modes
+from gnnlayers._backend.edits import snapshot
+from gnnlayers._backend.tensors import dense
 from gnnlayers.graph import Graph
 from gnnlayers.nn._adjacency import with_weights
+from gnnlayers.nn._children import is_bare
 from gnnlayers.nn._linears import suits_typed_matmul
 from gnnlayers.nn._neighbour_conv import (
     NeighbourConv,
@@ -18,7 +21,6 @@ from gnnlayers.nn._neighbour_conv import (
     for_pyg,
     scaled_weight,
 )
-from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._bias import with_bias
 from gnnlayers.ops._checks import autocast, check_factor
 from gnnlayers.ops._edges import wants_gradient
@@ -62,14 +64,21 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         edge_index, values = with_weights(edge_index, self.flow)
         neighbours, rows = self._neighbours((source, target), edge_index, size)
         weight = scaled_weight(edge_weight, values, neighbours.num_edges, rows)
+        if self._reducer() in ("min", "max"):
+            rows = self._to_save(rows, target, weight)
 
         if target is not None and self._adds_in_place(rows, target, neighbours):
-            out = self._accumulated(neighbours, rows, weight, target)
+            out = self._accumulated(neighbours, rows, weight, dense(target))
         else:
             out = self.lin_l(self._nodes_back(neighbours.reduce(rows, self._reducer(), weight)))
             if self.root_weight and target is not None:
                 out = out + self.lin_r(target)
         return functional.normalize(out, dim=-1) if self.normalize else out
+
+    def _to_save(self, x: Tensor, target: Tensor | None, other: Tensor | None) -> Tensor:
+        """A snapshot of x, unless `lin_r` saves x itself."""
+        weight = getattr(self.lin_r, "weight", None) if self.root_weight and x is target else None
+        return x if weight is not None and weight.requires_grad else snapshot(x, other)
 
     def _adds_in_place(self, x: Tensor, target: Tensor, neighbours: Neighbours) -> bool:
         """Whether nothing can tell if the two linear maps' weights are used directly."""
@@ -100,14 +109,17 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         first = reducer in ("sum", "mean") and (
             2 * carried <= spared or (carried <= spared and wants_gradient(x))
         )
-        rows = x if first else autocast(neighbours.reduce(x, reducer, weight))
+        if first:
+            rows = self._to_save(x, target, left) if left.requires_grad else x
+        else:
+            rows = autocast(neighbours.reduce(x, reducer, weight))
         if typed:
             out, own = multiply_each([(rows, left.T, None), (target, right.T, bias)])
         else:
             own = with_bias(partial(functional.linear, target, right), bias, target)
             if not first:
                 return own.addmm_(rows, autocast(left).T)
-            out = functional.linear(x, left)
+            out = functional.linear(rows, left)
         if first and neighbours.sums_rows(out, reducer, weight):
             return row_sum(neighbours.edges(out), out, mean=reducer == "mean", start=own)
         return own.add_(neighbours.reduce(out, reducer, weight) if first else out)

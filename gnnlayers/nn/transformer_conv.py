@@ -7,13 +7,14 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from gnnlayers._backend.edits import snapshot
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.nn._adjacency import with_features
 from gnnlayers.nn._attention_conv import AttentionConv, as_edge_index, checked_edge_attr
+from gnnlayers.nn._children import is_bare
 from gnnlayers.nn._linears import apply_linears
 from gnnlayers.nn._neighbour_conv import Pair, as_pair, for_pyg
-from gnnlayers.nn._pyg import is_bare
 from gnnlayers.ops._attend_reference import Operands
 from gnnlayers.ops._checks import check_float
 
@@ -72,7 +73,7 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
 
         wanted = isinstance(return_attention_weights, bool)
         operands, scale = Operands(value, key, query, edge), self.out_channels**-0.5
-        attended = self._attend(neighbours, "dot", operands, scale, wanted, added)
+        attended = self._attend(neighbours, "dot", operands, scale, batch, wanted, added)
         out = self._joined(attended.out, batch)
         if out.is_cuda and torch.is_autocast_enabled("cuda"):
             out = out.to(accumulator(out.dtype))  # as PyG's, whose sums autocast widens there
@@ -97,5 +98,5 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
                 f"edge_attr must broadcast to {list(shape)} in a layer without edge_dim, "
                 f"got {list(edge_attr.shape)}"
             )
-        added = edge_attr.to(value.dtype).expand(shape)
+        added = snapshot(edge_attr, *self.parameters(), value).to(value.dtype).expand(shape)
         return added if copies == 1 else added.repeat(1, copies, 1)

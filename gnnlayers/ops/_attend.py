@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gnnlayers._backend import kernels, modes
+from gnnlayers._backend.edits import shape_only
 from gnnlayers._backend.fused import FusedOp
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers._backend.op import Tensors
@@ -59,10 +60,13 @@ class _Attend(FusedOp[_Options]):
     """values: `Operands`. indices: the dropout's seed, then the edges'. Outputs: the result, the
     softmax's normalisers, and perhaps the scalars and the digests of csrc/common/attend.h."""
 
+    def _result_shape(self, targets: int, heads: int, width: int) -> tuple[int, ...]:
+        return targets, heads, width
+
     def allocate(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
         value, targets = values[0], options.sizes[TARGET]
         (_, heads, width), wide = value.shape, accumulator(value.dtype)
-        outs = [kernels.empty(value, targets, heads, width)]
+        outs = [kernels.empty(value, *self._result_shape(targets, heads, width))]
         outs.append(kernels.empty(value, targets, heads, 2, dtype=wide))
         if _projects(options.score, values[4]):
             outs.append(kernels.empty(value, 2, targets, heads, dtype=wide))
@@ -86,7 +90,7 @@ class _Attend(FusedOp[_Options]):
         return [reference.biased(out, operands.bias)]
 
     def keep(self, values: Tensors, outputs: Tensors, needs: Any, options: _Options) -> Tensors:
-        return [*values, *outputs[1:]]
+        return [*values[:-1], shape_only(values[-1]), *outputs[1:]]
 
     def gradients(
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors
@@ -101,16 +105,28 @@ class _Attend(FusedOp[_Options]):
         if outs[3] is not None:
             outs[3].zero_()  # for the edges that count for nothing
         summaries = kernels.empty(normalisers, targets, heads, 4)
-        given = [value, source, target, edge, grad, att, None]
+        by_head = grad if grad.dim() == 3 else grad.view(targets, heads, value.shape[2])
+        given = [value, source, target, edge, by_head, att, None]
         outs = [None, normalisers, scalars, summaries, *outs, digests]
         _run("target gradient", given, indices, options, outs)
         if by_source:
             _run("source gradient", given, indices, options, outs)
         if by_bias is not None:
-            column_sums(grad.flatten(1), by_bias)
+            column_sums(grad if grad.dim() == 2 else grad.flatten(1), by_bias)
+
+
+class _AttendJoined(_Attend):
+    """Gives the heads side by side, so that a layer's result need not be a view."""
+
+    def _result_shape(self, targets: int, heads: int, width: int) -> tuple[int, ...]:
+        return targets, heads * width
+
+    def reference(self, values: Tensors, indices: Tensors, options: _Options) -> list[Tensor]:
+        return [super().reference(values, indices, options)[0].flatten(1)]
 
 
 _attend = _Attend("attend", _Options)
+_attend_joined = _AttendJoined("attend_joined", _Options)
 
 
 def _padded(operand: Tensor | None, heads: int, width: int) -> Tensor | None:
@@ -121,7 +137,15 @@ def _padded(operand: Tensor | None, heads: int, width: int) -> Tensor | None:
     return pad(operand, (0, width - operand.shape[2]))
 
 
-def _fused(edges: Edges, score: str, operands: Operands, factor: float, dropout: float) -> Tensor:
+def _fused(
+    edges: Edges,
+    score: str,
+    operands: Operands,
+    factor: float,
+    dropout: float,
+    seed: Any,
+    joins: bool,
+) -> Tensor:
     value = operands.value
     dtype, width = value.dtype, value.shape[2]
     values: list[Any] = list(operands)
@@ -137,9 +161,10 @@ def _fused(edges: Edges, score: str, operands: Operands, factor: float, dropout:
         padded = 1  # which has a kernel of scalars
     if width != padded or keys != padded:
         values = [_padded(tensor, value.shape[1], padded) for tensor in values]
-    indices = [draw_seed(dropout, value.device), *edges.tensors]
+    indices = [seed, *edges.tensors]
     options = _Options(score, edges.sizes, factor, dropout, _digests(edges, score, operands))
-    out = _attend(values, indices, options)[0]
+    op = _attend_joined if joins and width == padded and modes.is_eager() else _attend
+    out = op(values, indices, options)[0]
     out = out if width == padded else out[..., :width].contiguous()
     return cast(out, dtype)
 
@@ -160,19 +185,26 @@ def attend(
     with_weights: bool = False,
     reducer: str = "sum",
     added: Tensor | None = None,
+    may_join: bool = False,
 ) -> Attended:
     """`edges` have the targets as side 1, and as side 2 what the values belong to.
 
     `factor` is the leaky ReLU's slope, or the dot product's scale. `added` are rows of the edges
-    that join the values alone.
+    that join the values alone. The result is [targets, H, C], or if it `may_join` perhaps
+    [targets, H * C].
     """
     value, factor, dropout = operands.value, float(factor), float(dropout)
     widest = max(value.shape[2], operands.source.shape[2] if score == "dot" else 0)
-    plain = not with_weights and reducer == "sum" and added is None
-    if plain and value.shape[1] > 0 and 0 < widest <= _WIDEST_HEAD:
-        return Attended(_fused(edges, score, operands, factor, dropout))
+    seed = draw_seed(dropout, value.device)
+    fuses = reducer == "sum" and added is None and value.shape[1] > 0 and 0 < widest <= _WIDEST_HEAD
+    if fuses and not with_weights:
+        return Attended(_fused(edges, score, operands, factor, dropout, seed, may_join))
     weights = reference.weights_of(edges, score, operands, factor)
-    applied = dropped(weights, draw_seed(dropout, value.device), dropout)
+    applied = dropped(weights, seed, dropout)
+    if fuses:  # so that asking for the weights changes no bit of the result
+        return Attended(
+            _fused(edges, score, operands, factor, dropout, seed, may_join), weights, applied
+        )
     edge = operands.edge if score == "dot" and added is None else added
     out = reference.weighted(edges, applied, value, edge, reducer)
     return Attended(reference.biased(out, operands.bias), weights, applied)

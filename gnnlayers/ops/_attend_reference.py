@@ -55,11 +55,17 @@ def _scores(edges: Edges, score: str, operands: Operands, factor: float) -> Tens
         value, target, edge = (rows.to(att.dtype) for rows in (value, target, edge))
         own = Operand(reduce_edges(edges, _plus(value, edge), EDGE), EDGE)
     weights = Operand(att.to(value.dtype).expand_as(target), TARGET)
-    plain, rectified = (
-        dot_edges(edges, Message(combine, own, Operand(target, TARGET)), weights)
-        for combine in ("add", "rectify")
-    )
-    return factor * plain + (1 - factor) * rectified
+
+    def dots(combine: str, lhs: Operand, rhs: Tensor) -> Tensor:
+        return dot_edges(edges, Message(combine, lhs, Operand(rhs, TARGET)), weights)
+
+    positive = dots("rectify", own, target)
+    mixed = factor * dots("add", own, target) + (1 - factor) * positive
+    if 0 < factor < 1:
+        return mixed
+    # An infinity then meets 0 or its opposite. The two halves avoid that, but have no slope at 0.
+    halves = positive - factor * dots("rectify", Operand(-own.data, own.side), -target)
+    return torch.where(mixed.isnan(), halves, mixed)
 
 
 def weights_of(edges: Edges, score: str, operands: Operands, factor: float) -> Tensor:

@@ -10,6 +10,8 @@ from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import FLOATS
 from gnnlayers.graph._checks import check_shape, check_tensor
 
+_SYNONYMS = {"sum": "add", "add": "sum"}
+
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The type that matrix products run in under autocast; None outside of it."""
@@ -78,6 +80,10 @@ def as_rows(name: str, value: Any, rows: int | None = None, like: Tensor | None 
     return value
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """One of the choices. Libraries differ in whether they say sum or add, so both are taken."""
+    if isinstance(value, str):
+        for spelling in (value, _SYNONYMS.get(value, value)):
+            if spelling in choices:
+                return spelling
+    raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

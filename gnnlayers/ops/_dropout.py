@@ -19,6 +19,8 @@ def draw_seed(rate: float, device: torch.device) -> Tensor | None:
 
 
 def threshold_and_scale(rate: float) -> tuple[int, float]:
+    if rate == 0:
+        return 0, 1.0
     return min(int(rate * 2**32), _WORD), 1 / (1 - rate) if rate < 1 else 0.0
 
 

@@ -220,7 +220,7 @@ def _partials(call: Call, sides: Sequence[int], saved: Saved) -> list[Tensor | N
     other, needs, shapes = call.other, saved.needs, saved.shapes
     assert other is not None
     if combine == "rectify" and call.gate is None:
-        call = call._replace(gate=Gate(_detached(call.message)))
+        call = call._replace(gate=Gate(_detached(call.message._replace(weight=None))))
     result: list[Tensor | None] = [None, None, None]
     passed_on = Message("copy", other, None, weight)
     scaled = combine in ("mul", "div")

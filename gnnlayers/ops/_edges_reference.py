@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops._message import Call, Message, Operand, Options
-from gnnlayers.ops._typed_reference import add_rows, take_rows
+from gnnlayers.ops._typed_reference import add_rows, spread, take_rows
 
 
 def _as_rows(vector: Tensor, like: Tensor) -> Tensor:
@@ -63,10 +64,15 @@ def _terms(call: Call, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _extreme(terms: Tensor, index: Tensor, rows: int, reducer: str, options: Options) -> Tensor:
-    # Starting from NaN, no starting value is ever taken for a tie.
-    start = terms.new_full((rows + 1, *terms.shape[1:]), torch.nan)
-    spread = _as_rows(torch.where(index < 0, rows, index).long(), terms).expand_as(terms)
-    out = start.scatter_reduce(0, spread, terms, f"a{reducer}", include_self=False)[:rows]
+    # Starting from NaN, no starting value is ever taken for a tie. ONNX cannot leave it out.
+    counted, infinity = (
+        modes.why_only_torch() is not None,
+        torch.inf if reducer == "min" else -torch.inf,
+    )
+    start = terms.new_full((rows + 1, *terms.shape[1:]), infinity if counted else torch.nan)
+    places = spread(index, rows, terms)
+    out = start.scatter_reduce(0, places, terms, f"a{reducer}", include_self=counted)
+    out = out.reshape(start.shape)[:rows]  # ONNX's tracing exporter infers a wrong shape
     if not options.split_ties:
         ties = (terms == take_rows(out, index)) & terms.isfinite()
         out = out.detach() + add_rows(torch.where(ties, terms - terms.detach(), 0), index, rows)

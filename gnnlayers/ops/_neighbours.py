@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from gnnlayers._backend.edits import snapshot
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph._groupings import Edges, Groupings
 from gnnlayers.ops._broadcast import broadcast, flat_rows
@@ -112,6 +113,7 @@ class Neighbours:
         others = self._groupings.part("others", lambda: indices["source"] != indices["target"])
         mask = others if self._mask is None else others & self._mask
         edges = self._groupings.edges({"target": True}, mask)
+        edge_attr = snapshot(edge_attr) if reducer in ("min", "max") else edge_attr
         return flat_rows(
             edge_attr,
             lambda rows: reduce_edges(edges, Message("copy", Operand(rows, EDGE)), 1, reducer),

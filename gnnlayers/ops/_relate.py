@@ -122,9 +122,9 @@ _relate = _Relate("relate", _Options)
 
 
 def _count(target: Tensor, source: Tensor, relation: Tensor, mask: Any, targets: int) -> Tensor:
-    counts = (target | source | relation) >= 0
+    counts = target.minimum(source).minimum(relation) >= 0
     counts = counts if mask is None else counts & mask
-    return target.new_zeros(targets).index_add(0, target.clamp(min=0), counts.int())
+    return target.new_zeros(targets).scatter_add(0, target.clamp(min=0).long(), counts.int())
 
 
 class Relations:
@@ -142,7 +142,7 @@ class Relations:
         targets = self._groupings.sizes[target]
         if targets == 0:
             return indices[target].new_zeros(0)
-        return cached(_count, tensors, targets, device=indices[target].device)
+        return cached(_count, tensors, targets, device=indices[target].device, constant=True)
 
     def aggregate(
         self,

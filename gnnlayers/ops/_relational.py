@@ -135,11 +135,13 @@ class RelationalSum:
         relations = (weight if comp is None else comp).shape[0]
         key, sizes = [pairs.relation, pairs.node, ids], (relations, weight.shape[1])
         if comp is None:
-            index = cached(_table_rows, key, *sizes, device=weight.device)
+            index = cached(_table_rows, key, *sizes, device=weight.device, constant=True)
             rows = gather_rows(weight.flatten(0, 1), *index)
         else:
             # An id's rows in all bases are one small matrix, so the mixed table is never built.
-            (order, ptr, _), gather = cached(_by_id, key, *sizes, device=weight.device)
+            (order, ptr, _), gather = cached(
+                _by_id, key, *sizes, device=weight.device, constant=True
+            )
             scatter = Rows(order, order.shape[0])
             rows = typed_matmul(comp, ptr, weight.transpose(0, 1), gather=gather, scatter=scatter)
         if self._linear:

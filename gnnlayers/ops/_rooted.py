@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import kernels
+from gnnlayers._backend.edits import shape_only
 from gnnlayers._backend.fused import FusedOp
 from gnnlayers._backend.kernels import Grouping
 from gnnlayers._backend.op import Tensors
@@ -70,10 +71,21 @@ class _Rooted(FusedOp[_Options]):
         own = x @ root if bias is None else torch.addmm(bias, x, root)
         return [own + typed_matmul(sums, indices[1], weight, scatter=scatter)]
 
+    def flops(self, values: Tensors, indices: Tensors, options: _Options) -> int:
+        return self.gradient_flops(values, [True, False, False], options)  # the same products
+
+    def gradient_flops(self, values: Tensors, needs: Sequence[bool], options: _Options) -> int:
+        x, weight, root = values[:3]
+        typed, own = options.sizes[_PAIR] * weight.shape[1:].numel(), x.shape[0] * root.numel()
+        return 2 * (typed * (needs[0] + needs[1]) + own * (needs[0] + needs[2]))
+
     def keep(
         self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: _Options
     ) -> Tensors:
-        return [*values, outputs[1] if needs[1] else None]
+        x, weight, root, bias = values
+        if not needs[0]:
+            weight, root = shape_only(weight), shape_only(root)
+        return [x, weight, root, shape_only(bias), outputs[1] if needs[1] else None]
 
     def gradients(
         self, values: Tensors, grad: Tensor, indices: Tensors, options: _Options, outs: Tensors

@@ -59,7 +59,7 @@ def scaled_linear(
         return (out + terms.sum(2).flatten(0, 1)).to(rows.dtype)
 
     order, ptr, shared = cached(
-        _by_degree, [degree], edges, classes, batch, rows.dtype, device=rows.device
+        _by_degree, [degree], edges, classes, batch, rows.dtype, device=rows.device, constant=True
     )
     padded = torch.nn.functional.pad(own[None, None], (0, 0, 0, 0, 0, 0, 0, 2))
     three = torch.cat([padded, scaled], 1).flatten(1).to(shared.dtype)

@@ -116,6 +116,10 @@ class _Products(Op[_ProductOptions]):
             outs.append(add_rows(out, indices[4], options.rows))
         return outs
 
+    def flops(self, values: Tensors, indices: Tensors, options: _ProductOptions) -> int:
+        factors, first = zip(values[0:-1:3], values[1::3], strict=True), values[-1] is not None
+        return sum(2 * _positions(x, indices) * math.prod(w.shape[first:]) for x, w in factors)
+
     def keep(
         self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: _ProductOptions
     ) -> Tensors:
@@ -216,6 +220,11 @@ class _Gradients(Op[_GradientOptions]):
             weights.append(weight)
             biases.append(bias)
         return weights + biases if options.bias else weights
+
+    def flops(self, values: Tensors, indices: Tensors, options: _GradientOptions) -> int:
+        factors = zip(values[0:-1:2], values[1::2], strict=True)
+        terms = sum(_positions(x, indices) * x.shape[1] * y.shape[1] for x, y in factors)
+        return 2 * terms // max(math.prod(options.lead[1:]), 1)
 
     def backward(
         self, grads: Tensors, saved: Saved, options: _GradientOptions

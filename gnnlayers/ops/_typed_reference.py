@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gnnlayers._backend import modes
 from gnnlayers._backend.kernels import accumulator
+from gnnlayers.graph._group import count_below
 
 
 def _with_spare_row(x: Tensor) -> Tensor:
@@ -21,13 +23,19 @@ def take_rows(x: Tensor, index: Tensor | None) -> Tensor:
     return wide.index_select(0, torch.where(index < 0, x.shape[0], index)).to(x.dtype)
 
 
+def spread(index: Tensor, rows: int, like: Tensor) -> Tensor:
+    """A scatter's index for the rows of `like`, in which -1 names one more row."""
+    index = torch.where(index < 0, rows, index).long()
+    return index.view(index.shape[0], *[1] * (like.dim() - 1)).expand_as(like)
+
+
 def add_rows(x: Tensor, index: Tensor | None, rows: int) -> Tensor:
     """The sums of the rows of `x` by `index`, without those of index -1."""
     if index is None:
         return x
     wide = x.to(accumulator(x.dtype))
     sums = wide.new_zeros(rows + 1, *x.shape[1:])
-    return sums.index_add(0, torch.where(index < 0, rows, index).long(), wide)[:rows].to(x.dtype)
+    return sums.scatter_add(0, spread(index, rows, wide), wide)[:rows].to(x.dtype)
 
 
 class Tiles:
@@ -37,15 +45,16 @@ class Tiles:
         self._types = types = ptr.shape[0] - 1
         self._height = height = rows // (types + 1) + 1
         self._count = rows // height + types
-        ptr = ptr.long().clamp(0, rows).cummax(0).values
+        ptr = ptr.long().clamp(0, rows)
+        if modes.why_only_torch() is None:  # ONNX has no such guard against one that decreases
+            ptr = ptr.cummax(0).values
         position = torch.arange(rows, device=ptr.device)
-        kind = torch.searchsorted(ptr, position, right=True) - 1
+        kind = count_below(ptr, rows, or_equal=True).long() - 1
         start = ptr[kind.clamp(min=0)]
         place = (start // height + kind) * height + position - start
         self._place = torch.where((kind < 0) | (kind == types), -1, place)
         first_tiles = ptr[:-1] // height + torch.arange(types, device=ptr.device)
-        tiles = torch.arange(self._count, device=ptr.device)
-        self._type = torch.searchsorted(first_tiles, tiles, right=True) - 1
+        self._type = count_below(first_tiles, self._count, or_equal=True) - 1
 
     def _tiled(self, x: Tensor, heads: int) -> Tensor:
         """[rows, heads * width] as [tiles, heads, height, width]."""

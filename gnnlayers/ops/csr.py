@@ -16,6 +16,7 @@ from gnnlayers.graph._arguments import plain_graph, stated_size
 from gnnlayers.graph._checks import check_shape
 from gnnlayers.graph._group import find_pairs
 from gnnlayers.graph._groupings import Edges, Groupings
+from gnnlayers.graph._stray import has_stray_ids, renumbered, restored
 from gnnlayers.ops._checks import as_factor, check_factor, check_float
 from gnnlayers.ops._edges import reduce_edges
 from gnnlayers.ops._message import EDGE, Message, Operand
@@ -49,6 +50,18 @@ def _common_size(what: str, sides: Sequence[tuple[Any, _Edges, int]]) -> int:
     return size
 
 
+def _compact(
+    operands: list[_Edges], sizes: list[int]
+) -> tuple[list[_Edges], list[int], Tensor | None]:
+    """The operands and their sizes; if most ids are unused, over the places among the others."""
+    graphs = [groupings for groupings, _ in operands]
+    if not has_stray_ids(graphs):
+        return operands, sizes, None
+    ids, graphs = renumbered(graphs)
+    masks = [mask for _, mask in operands]
+    return list(zip(graphs, masks, strict=True)), [len(ids)] * len(sizes), ids
+
+
 def _live(edges: _Edges, side: str) -> Tensor:
     index, mask = edges[0].indices[side], edges[1]
     return index if mask is None else index.masked_fill(~mask, -1)
@@ -77,6 +90,8 @@ def _matrix(edges: _Edges, weights: Tensor, height: int) -> tuple[Pattern, Tenso
     def build() -> tuple[Pattern, Edges | None]:
         rows, columns = _live(edges, "source"), indices["target"]
         pattern, entries = _merge(rows, columns, height, groupings.sizes["target"])
+        if not modes.can_read(rows):
+            return pattern, entries
         as_given = torch.equal(pattern.rows, rows) and torch.equal(pattern.columns, columns)
         return pattern, None if as_given else entries
 
@@ -103,11 +118,12 @@ def csrmm(
     left = _weighted_edges(("a", "a_weights"), a, a_weights)
     right = _weighted_edges(("b", "b_weights"), b, b_weights)
     depth = _common_size("a's targets and b's sources", [(a, left, 1), (b, right, 0)])
+    size = left[0].sizes["source"], right[0].sizes["target"]
+    (left, right), (height, width, depth), ids = _compact([left, right], [*size, depth])
     product, weights = sparse_product(
-        *_matrix(left, a_weights, left[0].sizes["source"]),
-        *_matrix(right, b_weights, depth),
-        right[0].sizes["target"],
+        *_matrix(left, a_weights, height), *_matrix(right, b_weights, depth), width
     )
+    product = product if ids is None else restored(product, ids, size)
     return _graph(product, a, b), weights
 
 
@@ -135,11 +151,15 @@ def csrsum(graphs: Sequence[Graph | Tensor], weights: Sequence[Tensor]) -> tuple
     for i, graph in enumerate(graphs):
         check_factor(f"weights[{i}]", weights[i], (None,), weights[0] if i else None)
         terms.append((graph, _weighted_edges((f"graphs[{i}]", f"weights[{i}]"), graph, weights[i])))
-    height = _common_size("the sources of graphs", [(*term, 0) for term in terms])
-    width = _common_size("the targets of graphs", [(*term, 1) for term in terms])
-    rows, columns = (torch.cat([_live(e, side) for _, e in terms]) for side in ("source", "target"))
+    size = (
+        _common_size("the sources of graphs", [(*term, 0) for term in terms]),
+        _common_size("the targets of graphs", [(*term, 1) for term in terms]),
+    )
+    operands, (height, width), ids = _compact([edges for _, edges in terms], [*size])
+    rows, columns = (torch.cat([_live(e, side) for e in operands]) for side in ("source", "target"))
     pattern, entries = _merge(rows, columns, height, width)
-    total = _graph(matrix_groupings(pattern, width), graphs[0], graphs[0])
+    union = matrix_groupings(pattern, width)
+    total = _graph(union if ids is None else restored(union, ids, size), graphs[0], graphs[0])
     return total, _add_up(entries, torch.cat(list(weights)))
 
 
@@ -156,6 +176,7 @@ def csrmask(a: Graph | Tensor, a_weights: Tensor, b: Graph | Tensor) -> Tensor:
     asked = _edges("b", b, a_weights.device, "a_weights")
     height = _common_size("the sources of a and b", [(a, known, 0), (b, asked, 0)])
     width = _common_size("the targets of a and b", [(a, known, 1), (b, asked, 1)])
+    (known, asked), (height, width), _ = _compact([known, asked], [height, width])
     pattern, values = _matrix(known, a_weights, height)
 
     rows, columns = _live(asked, "source"), asked[0].indices["target"]
@@ -163,5 +184,5 @@ def csrmask(a: Graph | Tensor, a_weights: Tensor, b: Graph | Tensor) -> Tensor:
     beyond = wanted.new_full((1,), height * width)
     keys = torch.cat([pattern.rows.long() * width + pattern.columns, beyond])
     places = torch.searchsorted(keys, wanted, out_int32=True)
-    edges = Edges.ungrouped(places.masked_fill(keys[places] != wanted, -1), len(values))
+    edges = Edges.ungrouped(places.masked_fill(keys[places] != wanted, -1), values.shape[0])
     return reduce_edges(edges, Message("copy", Operand(values[:, None], 1)), EDGE).squeeze(1)

@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from gnnlayers._backend.edits import snapshot
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import plain_graph, stated_size
 from gnnlayers.graph._checks import check_shape
+from gnnlayers.graph._stray import check_inferred
 from gnnlayers.ops._broadcast import broadcast, flat_rows
-from gnnlayers.ops._checks import as_rows, autocast, check_choice
+from gnnlayers.ops._checks import as_choice, as_rows, autocast
 from gnnlayers.ops._edges import dot_edges, reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
 
@@ -48,14 +50,19 @@ def gspmm(
     >>> gspmm(edge_index, "mul", "sum", torch.tensor([1.0, 10, 0]), torch.tensor([2.0, 3])).tolist()
     [0.0, 0.0, 32.0]
     """
-    check_choice("op", op, _OPS)
-    check_choice("reduce_op", reduce_op, ("sum", "mean", "min", "max"))
+    op = as_choice("op", op, _OPS)
+    reduce_op = as_choice("reduce_op", reduce_op, ("sum", "mean", "min", "max"))
     lhs, rhs = _operands(op, lhs_data, rhs_data)
     size: tuple[Any, Any] = None, None
     if lhs is not None:
         size = lhs.shape[0], lhs.shape[0] if stated_size(graph) == size else None
     of, given = ("rhs_data", rhs) if lhs is None else ("lhs_data", lhs)
     groupings, mask = plain_graph("graph", graph, size, given.device, of=of)
+    if size[1] is None and stated_size(graph)[1] is None:
+        rows, count = groupings.sizes["target"], groupings.indices["target"].shape[0]
+        check_inferred("graph", rows, count, "pass a Graph with its size")
+    if reduce_op in ("min", "max"):
+        lhs, rhs = (t if t is None else snapshot(t, lhs, rhs) for t in (lhs, rhs))
     sides = {"target": True} if lhs is None else {"target": True, "source": wants_gradient(lhs)}
     edges = groupings.edges(sides, mask)
     if rhs is not None:
@@ -78,7 +85,7 @@ def gspmm(
         return reduce_edges(edges, message, TARGET, reduce_op, shape=shape)
 
     if lhs is None or rhs is None:
-        return flat_rows(given, copy)
+        return flat_rows(rhs if lhs is None else lhs, copy)
     return broadcast(_NAMES, lhs, rhs, combine)
 
 
@@ -104,9 +111,9 @@ def gsddmm(
     >>> gsddmm(torch.tensor([[0, 1], [1, 1]]), "dot", x, x).tolist()
     [[11.0], [25.0]]
     """
-    check_choice("op", op, (*_OPS, "dot"))
-    check_choice("lhs_target", lhs_target, _SIDES)
-    check_choice("rhs_target", rhs_target, _SIDES)
+    op = as_choice("op", op, (*_OPS, "dot"))
+    lhs_target = as_choice("lhs_target", lhs_target, _SIDES)
+    rhs_target = as_choice("rhs_target", rhs_target, _SIDES)
     lhs, rhs = _operands(op, lhs_data, rhs_data)
     left, right = _SIDES[lhs_target], _SIDES[rhs_target]
     given = [

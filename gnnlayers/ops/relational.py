@@ -7,7 +7,7 @@ from torch import Tensor
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import stated_size, typed_graph
 from gnnlayers.graph._sparse import as_matrix, pattern_of
-from gnnlayers.ops._checks import as_factor, autocast, check_choice, check_factor, check_float
+from gnnlayers.ops._checks import as_choice, as_factor, autocast, check_factor, check_float
 from gnnlayers.ops._relate import Relations
 from gnnlayers.ops._sparse_values import values_of
 
@@ -52,8 +52,8 @@ def rspmm(
     >>> rspmm(graph, torch.tensor([[2.0], [3]]), torch.tensor([[1.0], [10], [100]])).tolist()
     [[0.0], [2.0], [30.0]]
     """
-    check_choice("sum", sum, _AGGREGATES)
-    check_choice("mul", mul, ("mul", "add", "rotate"))
+    sum = as_choice("sum", sum, _AGGREGATES)
+    mul = as_choice("mul", mul, ("mul", "add", "rotate"))
     input, relation = _batched("input", input), _batched("relation", relation, input)
     width, batches = input.shape[-1], [t.shape[0] for t in (input, relation) if t.dim() == 3]
     if relation.shape[-1] != width or (batches and batches[0] != batches[-1]):
@@ -81,8 +81,8 @@ def as_torchdrug(
     relations: Relations, relation: Tensor, input: Tensor, weight: Tensor | None, sum: str, mul: str
 ) -> Tensor:
     """TorchDrug's op, which NBFNet and ULTRA took over, on operands without a batch axis."""
-    check_choice("sum", sum, _AGGREGATES)
-    check_choice("mul", mul, ("mul", "add"))
+    sum = as_choice("sum", sum, _AGGREGATES)
+    mul = as_choice("mul", mul, ("mul", "add"))
     operands = input[None], relation[None], weight
     return relations.aggregate(*operands, mul, _AGGREGATES[sum], finite_empty=True).squeeze(0)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers.graph._arguments import sampled_indices
-from gnnlayers.graph._checks import as_index
+from gnnlayers.graph._checks import check_index
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops._broadcast import broadcast
 from gnnlayers.ops._checks import as_rows
@@ -29,7 +29,7 @@ def _sampled(op: str, left: Tensor, right: Tensor, left_index: Any, right_index:
     for name, data, index in (("left", left, left_index), ("right", right, right_index)):
         if index is not None:
             name = f"{name}_index"
-            index = as_index(name, index, (None,), data.device)
+            check_index(name, index, (None,), data.device)
             grouped["target" if grouped else "source"] = wants_gradient(data)
         indices.append(index)
         names.append(name)

@@ -43,10 +43,11 @@ def incoming_edges(graph: Graph) -> tuple[Tensor | None, Tensor]:
         raise TypeError(f"graph must be a Graph, got {type(graph).__name__}")
     if graph.size[0] != graph.size[1]:
         raise ValueError(f"graph must have one set of nodes, got size {graph.size}")
+    graph._check_inferred("target")
     if graph._mask is None:
         return graph._groupings.grouped("target")[1][:2]
     tensors = [graph._groupings.indices["target"], graph._mask]
-    return cached(_by_kept_target, tensors, graph.size[1], device=graph.device)
+    return cached(_by_kept_target, tensors, graph.size[1], device=graph.device, constant=True)
 
 
 def _chosen(degree: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
+from gnnlayers._backend.edits import snapshot
 from gnnlayers.graph._arguments import grouped_index, segments
 from gnnlayers.graph._checks import as_count
 from gnnlayers.graph._groupings import Edges
 from gnnlayers.ops._broadcast import flat_rows
-from gnnlayers.ops._checks import as_rows, check_choice
+from gnnlayers.ops._checks import as_choice, as_rows
 from gnnlayers.ops._edges import reduce_edges
 from gnnlayers.ops._message import EDGE, Message, Operand
 
@@ -26,14 +27,15 @@ def segment_reduce(op: str, x: Tensor, offsets: Tensor) -> Tensor:
         op: sum, mean, min or max. Tied extremes share their gradient evenly.
         x: [M, *].
         offsets: Integers [S + 1] that rise from 0 to M, on the CPU or on the device of `x`. One on
-            a GPU is never read back: rows that it does not cover count for nothing.
+            a GPU is not checked: rows that it does not cover count for nothing.
 
     >>> segment_reduce("mean", torch.tensor([1.0, 2, 3]), torch.tensor([0, 0, 2, 3])).tolist()
     [0.0, 1.5, 3.0]
     """
-    check_choice("op", op, ("sum", "mean", "min", "max"))
+    op = as_choice("op", op, ("sum", "mean", "min", "max"))
     x = as_rows("x", x)
-    return _reduce_rows(segments("offsets", offsets, x.shape[0], x.device), x, op)
+    edges = segments("offsets", offsets, x.shape[0], x.device)
+    return _reduce_rows(edges, snapshot(x) if op in ("min", "max") else x, op)
 
 
 def scatter_add(x: Tensor, idx: Tensor, m: int) -> Tensor:

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import kernels
+from gnnlayers._backend.edits import snapshot
 from gnnlayers._backend.op import Op, Saved, Tensors
 from gnnlayers.graph import Graph
 from gnnlayers.graph._arguments import plain_graph, segments
 from gnnlayers.graph._cache import cached
-from gnnlayers.graph._checks import as_index, check_shape, checked_index
+from gnnlayers.graph._checks import check_index, check_shape, checked_index
 from gnnlayers.graph._group import group
 from gnnlayers.graph._groupings import Edges
+from gnnlayers.graph._stray import has_stray_ids, renumbered
 from gnnlayers.ops._broadcast import flat_rows
-from gnnlayers.ops._checks import as_rows, check_choice
+from gnnlayers.ops._checks import as_choice, as_rows
 from gnnlayers.ops._edges import reduce_edges
 from gnnlayers.ops._message import EDGE, Message, Operand
 
@@ -80,7 +82,7 @@ class _Softmax(Op[_Sizes]):
     def keep(
         self, values: Tensors, outputs: Tensors, needs: Sequence[bool], options: _Sizes
     ) -> Tensors:
-        return [None, *outputs]
+        return [*values, *outputs]
 
     def backward(self, grads: Tensors, saved: Saved, options: _Sizes) -> list[Tensor | None]:
         # The fused gradient has no derivative of its own.
@@ -144,16 +146,19 @@ def edge_softmax(
     >>> edge_softmax(torch.tensor([[0, 1, 2], [2, 2, 0]]), torch.zeros(3)).tolist()
     [0.5, 0.5, 1.0]
     """
-    check_choice("norm_by", norm_by, ("dst", "src"))
+    norm_by = as_choice("norm_by", norm_by, ("dst", "src"))
     side, device = "target" if norm_by == "dst" else "source", as_rows("logits", logits).device
     groupings, mask = plain_graph("graph", graph, (None, None), device, of="logits")
+    if side not in groupings.parts and has_stray_ids(graphs := [groupings]):
+        groupings = groupings.part("renumbered", lambda: renumbered(graphs)[1][0])
     if eids is None:
         edges = groupings.edges({side: True}, mask)
     else:
-        tensors = [as_index("eids", eids, (None,), device), groupings.indices[side], mask]
+        check_index("eids", eids, (None,), device)
+        tensors = [eids, groupings.indices[side], mask]
         edges = cached(_subset, tensors, groupings.sizes[side], device=device)
     check_shape("logits", logits, (edges.sizes[EDGE], *logits.shape[1:]))
-    return softmax_over(edges, logits)
+    return softmax_over(edges, snapshot(logits))
 
 
 def softmax_csr(src: Tensor, ptr: Tensor, dim: int = 0) -> Tensor:
@@ -168,4 +173,4 @@ def softmax_csr(src: Tensor, ptr: Tensor, dim: int = 0) -> Tensor:
     if not isinstance(dim, int) or not -axes <= dim < axes:
         raise ValueError(f"dim must be an integer in [{-axes}, {axes}), got {dim!r}")
     edges = segments("ptr", ptr, src.shape[dim], src.device)
-    return softmax_over(edges, src.movedim(dim, 0)).movedim(0, dim).contiguous()
+    return softmax_over(edges, snapshot(src).movedim(dim, 0)).movedim(0, dim).contiguous()

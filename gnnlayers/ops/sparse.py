@@ -8,10 +8,11 @@ from torch import Tensor
 from gnnlayers._backend import kernels, modes
 from gnnlayers._backend.kernels import accumulator
 from gnnlayers._backend.modules import SERVED
+from gnnlayers._backend.tensors import are_readable
 from gnnlayers.graph._cache import cached
 from gnnlayers.graph._sparse import as_matrix, pattern_of
 from gnnlayers.ops._broadcast import flat_rows
-from gnnlayers.ops._checks import as_factor, as_rows, autocast, check_choice, check_factor
+from gnnlayers.ops._checks import as_choice, as_factor, as_rows, autocast, check_factor
 from gnnlayers.ops._edges import dot_edges, reduce_edges, wants_gradient
 from gnnlayers.ops._message import EDGE, Message, Operand
 from gnnlayers.ops._sparse_values import values_of, with_values
@@ -63,11 +64,11 @@ def _multiply_directly(sparse: Any, dense: Any) -> Tensor | None:
         and size[1] == shape[0]
         and not ((sparse.requires_grad or dense.requires_grad) and torch.is_grad_enabled())
         and not modes.any_autocast()
-        and modes.has_storage(dense)
+        and are_readable([dense, values := sparse.values()])
     ):
         return None
     grouping, rows_of = cached(_layout, [sparse], device=device)
-    reads = [(dense, rows_of[_COLUMN]), None, (sparse.values(), rows_of[EDGE]), None]
+    reads = [(dense, rows_of[_COLUMN]), None, (values, rows_of[EDGE]), None]
     out = dense.new_empty(size[0], shape[1])
     kernels.reduce((reads, "copy", "", None, (shape[1],)), "sum", grouping, [out])
     return out
@@ -104,8 +105,8 @@ def generalized_spmm(sparse: Tensor, input: Tensor, sum: str = "add", mul: str =
     >>> generalized_spmm(sparse, torch.tensor([[1.0], [10]]), sum="min", mul="add").tolist()
     [[2.0], [13.0]]
     """
-    check_choice("sum", sum, ("add", "min", "max"))
-    check_choice("mul", mul, ("mul", "add"))
+    sum = as_choice("sum", sum, ("add", "min", "max"))
+    mul = as_choice("mul", mul, ("mul", "add"))
     return _multiply(sparse, "input", input, "sum" if sum == "add" else sum, mul)
 
 

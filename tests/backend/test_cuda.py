@@ -6,7 +6,16 @@ import torch
 from gnnlayers import Graph, nn
 from gnnlayers.ops import grouped_matmul, segment_matmul
 
-from support import assert_near, awkward_graph, leaf, needs_cuda, no_syncs, ptr_of
+from support import (
+    assert_near,
+    awkward_graph,
+    leaf,
+    needs_cuda,
+    no_syncs,
+    ptr_of,
+    run_python,
+    tracked,
+)
 
 
 def step(layer, x, *args, **keywords):
@@ -45,7 +54,7 @@ def test_float32_follows_the_tf32_setting_at_each_call():
 def test_tf32_values_and_gradients(width):
     layer, x = nn.HeteroLinear(width, width, 4).cuda(), leaf(9000, width, device="cuda")
     types = torch.randint(4, (9000,), device="cuda")
-    expected = step(layer, x, types)
+    expected = tracked(step, layer, x, types)
     torch.set_float32_matmul_precision("high")
     try:
         actual = step(layer, x, types)
@@ -109,7 +118,7 @@ def test_a_captured_step_replays_on_new_values(prepared):
     for old, new in zip(edges, awkward_graph("cuda"), strict=True):
         old.copy_(new)
     captured.replay()
-    for actual, expected in zip(results, run(), strict=True):
+    for actual, expected in zip(results, tracked(run), strict=True):
         assert_near(actual, expected)
 
 
@@ -122,10 +131,49 @@ def test_mixed_devices_raise():
         segment_matmul(x, ptr_of([2]).cuda(), weight)
 
 
+@needs_cuda
+def test_types_may_stay_on_the_host_as_in_pyg():
+    x, (edge_index, edge_type) = leaf(40, 8, device="cuda"), awkward_graph("cuda")
+    conv, linear = nn.RGCNConv(8, 8, 5).cuda(), nn.HeteroLinear(8, 8, 5).cuda()
+    assert_identical(conv(x, edge_index, edge_type.cpu()), conv(x, edge_index, edge_type))
+    assert_identical(linear(x, edge_type[:40].cpu()), linear(x, edge_type[:40]))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_a_device_that_is_not_current():
     conv, x, edges = nn.RGCNConv(8, 8, 5), leaf(40, 8, device="cpu"), awkward_graph("cpu")
-    expected = conv(x, *edges)
+    expected = tracked(conv, x, *edges)
     out = conv.to("cuda:1")(*(t.to("cuda:1") for t in (x, *edges)))
     assert torch.cuda.current_device() == 0
     assert_near(out.cpu(), expected)
+
+
+@needs_cuda
+def test_the_callers_context_stays_current(tmp_path):
+    """A green context owns only some of the processors, which a cooperative launch must heed."""
+    pytest.importorskip("torch.cuda.green_contexts")
+    code = """
+        import ctypes, threading, torch
+        from gnnlayers import nn
+
+        def current():
+            ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context := ctypes.c_void_p()))
+            return context.value
+
+        conv, x = nn.RGCNConv(128, 128, 2).cuda(), torch.randn(20_000, 128, device="cuda")
+        edges = torch.randint(20_000, (2, 2_000_000), device="cuda")
+        types, primary = edges[0] % 2, current()
+        expected, outs = conv(x, edges, types), []
+        thread = threading.Thread(target=lambda: outs.append(conv(x, edges, types)))
+        thread.start(), thread.join(), torch.cuda.synchronize()
+
+        green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+        green.set_context()
+        own = current()
+        outs.append(conv(x, edges.clone(), types))
+        assert current() == own != primary
+        torch.cuda.synchronize()
+        green.pop_context()
+        print([torch.equal(out, expected) for out in outs])
+    """
+    assert run_python(code, tmp_path) == "[True, True]"

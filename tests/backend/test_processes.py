@@ -13,7 +13,7 @@ import gnnlayers
 from gnnlayers import _info, nn
 from gnnlayers._backend import fallback, modules
 
-from support import assert_near, awkward_graph, run_python
+from support import assert_near, awkward_graph, run_python, tracked
 
 
 def test_importing_the_ops_loads_no_pyg_lightning_or_cuda(tmp_path):
@@ -94,17 +94,20 @@ def test_the_number_of_threads_changes_nothing_but_rounding():
         torch.randn(3000, 64),
         awkward_graph("cpu", 3000, 3000, hub=40_000),
     )
-    before, results = torch.get_num_threads(), []
+
+    def step():
+        out = conv(x, *edges)
+        return out, torch.autograd.grad(out.square().sum(), conv.weight)[0]
+
+    before, expected = torch.get_num_threads(), tracked(step)
     try:
         for threads in (1, 7):
             torch.set_num_threads(threads)
             gnnlayers.clear_cache()
-            out = conv(x, *edges)
-            results.append((out, torch.autograd.grad(out.square().sum(), conv.weight)[0]))
+            for actual, right in zip(step(), expected, strict=True):
+                assert_near(actual, right)
     finally:
         torch.set_num_threads(before)
-    for one, many in zip(*results, strict=True):
-        assert_near(one, many)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

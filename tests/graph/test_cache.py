@@ -2,12 +2,13 @@ import gc
 
 import pytest
 import torch
+from torch_geometric import EdgeIndex
 
 import gnnlayers
 from gnnlayers._backend import kernels
 from gnnlayers.graph import _cache
-from gnnlayers.nn import RGCNConv
-from gnnlayers.ops import segment_matmul
+from gnnlayers.nn import RGCNConv, SAGEConv
+from gnnlayers.ops import gspmm, sampled_sub, scatter_add, segment_matmul
 
 from support import awkward_graph
 
@@ -127,3 +128,64 @@ def test_entries_die_with_their_tensors_and_are_bounded(device, conv, x, monkeyp
     for edges in (kept := [awkward_graph(device, hub=1) for _ in range(5)]):
         conv(x, *edges)
     assert len(_cache._entries) == 3 < len(kept)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda edges: edges.copy_(edges.flip(0)),
+        lambda edges: edges[1].zero_(),
+        lambda edges: edges.as_tensor()[1].zero_(),
+    ],
+    ids=["copy_", "a row", "inside"],
+)
+def test_an_edit_of_pygs_edge_index(device, conv, x, edit, monkeypatch):
+    monkeypatch.setattr(kernels, "checksum", lambda tensor: 0)  # as on a GPU, which takes none
+    edge_index, edge_type = awkward_graph(device)
+    edge_index, plain, values = EdgeIndex(edge_index), SAGEConv(4, 4).to(device), x[edge_type]
+    calls = [
+        lambda edges: conv(x, edges, edge_type),
+        lambda edges: plain(x, edges),
+        lambda edges: scatter_add(values, edges[1], 40),
+        lambda edges: sampled_sub(x, x, edges[0], edges[1]),
+    ]
+    before = [call(edge_index) for call in calls]
+    edit(edge_index)
+    for call, old in zip(calls, before, strict=True):
+        assert torch.equal(call(edge_index), call(edge_index.as_tensor().clone()))
+        assert not torch.equal(call(edge_index), old)
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, EdgeIndex, lambda edges: edges.int()[:, 1:]])
+def test_a_collective_that_writes_without_counting(device, conv, x, wrap, sorts):
+    edge_index, edge_type = awkward_graph(device)
+    edge_index = wrap(edge_index)
+    edge_type = edge_type[: edge_index.shape[1]]
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        conv(x, edge_index, edge_type)
+        sorts.clear()
+        conv(x, edge_index, edge_type)
+        assert not sorts
+        # As another rank's broadcast would.
+        getattr(edge_index, "_data", edge_index).data[1, -1] = 39
+        assert_current(conv, x, edge_index, edge_type)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_entries_are_bounded_by_bytes(device, monkeypatch, sorts):
+    gnnlayers.clear_cache()
+    x = torch.ones(100_000, 1, device=device)
+    graphs = [torch.tensor([[0], [i]], device=device) for i in range(20)]
+    each = gnnlayers.Graph(graphs[0], len(x)).prepare("target").nbytes
+    monkeypatch.setattr(_cache, "_most_bytes", lambda device: 3.5 * each)
+    for edge_index in graphs:
+        gspmm(edge_index, "copy_lhs", "sum", x, None)
+    assert len(_cache._entries) == _cache._ALWAYS_KEPT + 3
+    sorts.clear()
+    for edge_index in graphs[-7:]:
+        gspmm(edge_index, "copy_lhs", "sum", x, None)
+    assert not sorts

@@ -8,7 +8,7 @@ from torch_geometric import EdgeIndex
 
 from gnnlayers import Graph
 
-from support import awkward_graph
+from support import awkward_graph, poison
 
 
 def test_sizes_are_inferred_or_given(device):
@@ -81,3 +81,35 @@ BAD_CALLS = {
 def test_bad_input_names_the_argument(device, message):
     with pytest.raises((ValueError, TypeError), match=message):
         BAD_CALLS[message](torch.tensor([[0, 1], [1, 2]], device=device))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state["indices"]["source"].fill_(10**8), r"edge_index\[0\] must lie in"),
+        (lambda state: state["indices"]["target"].fill_(-1), r"edge_index\[1\] must lie in"),
+        (lambda state: state["sizes"].update(relation=1), "edge_type must lie in"),
+        (lambda state: state["sizes"].update(target=2**40), "at most"),
+        (lambda state: state["sizes"].update(target="3"), "size must be an integer"),
+        (lambda state: state["sizes"].pop("relation"), "has indices for"),
+        (lambda state: state["indices"]["target"].resize_(1), r"must have shape \[2\]"),
+        (lambda state: state["indices"].update(source=state["mask"].long()), "torch.int32"),
+        (lambda state: state.update(mask=state["mask"][:1]), r"mask must have shape \[2\]"),
+        (lambda state: state.update(inferred=()), "inferred must be a pair"),
+        (lambda state: state.pop("mask"), "mask"),
+    ],
+)
+def test_a_damaged_pickle_is_refused(device, damage, message):
+    edges = torch.tensor([[0, 1], [1, 2]], device=device)
+    state = Graph(edges, 3, edges[0], 2).masked(edges[0] > 0).__getstate__()
+    damage(state)
+    with pytest.raises(ValueError, match=f"pickle is damaged: .*{message}"):
+        Graph.__new__(Graph).__setstate__(state)
+
+
+def test_torchs_old_file_format_gives_the_values_last(device, tmp_path):
+    graph = Graph(torch.randint(3, (2, 1000), device=device), 3)
+    torch.save(graph, tmp_path / "graph.pt", _use_new_zipfile_serialization=False)
+    poison("cpu")
+    loaded = torch.load(tmp_path / "graph.pt", weights_only=False)
+    assert torch.equal(loaded.edge_index, graph.edge_index)

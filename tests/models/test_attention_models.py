@@ -6,7 +6,7 @@ from torch.nn.functional import elu
 from gnnlayers import Graph
 from gnnlayers.models import GAT, HGT
 
-from support import assert_near, awkward_graph, leaf
+from support import assert_near, awkward_graph, leaf, tracked
 
 
 def test_gat_matches_a_stack_of_pyg_layers(device):
@@ -14,7 +14,10 @@ def test_gat_matches_a_stack_of_pyg_layers(device):
     first, second = pyg.GATConv(5, 3, heads=4), pyg.GATConv(12, 3, heads=2, concat=False)
     torch.nn.ModuleList([first, second]).to(device).load_state_dict(model.convs.state_dict())
     x, (edge_index, _) = leaf(40, 5, device=device), awkward_graph(device, hub=5)
-    assert_near(model(x, Graph(edge_index, 40)), second(elu(first(x, edge_index)), edge_index))
+    assert_near(
+        model(x, Graph(edge_index, 40)),
+        tracked(lambda: second(elu(first(x, edge_index)), edge_index)),
+    )
 
 
 def test_hgt_keeps_the_features_of_a_type_that_nothing_reaches(device):
@@ -24,10 +27,14 @@ def test_hgt_keeps_the_features_of_a_type_that_nothing_reaches(device):
     torch.nn.ModuleList(convs).to(device).load_state_dict(model.convs.state_dict())
     x = {"author": leaf(40, 3, device=device), "paper": leaf(30, 5, device=device)}
     graph = {writes: awkward_graph(device, 40, 30, hub=5)[0]}
-    hidden = {key: rows.relu() for key, rows in model.embed(x).items()}
-    for conv in convs:
-        hidden["paper"] = conv(hidden, graph)["paper"]
-    assert_near(model(x, graph), model.classify(hidden["paper"]))
+
+    def by_pyg():
+        hidden = {key: rows.relu() for key, rows in model.embed(x).items()}
+        for conv in convs:
+            hidden["paper"] = conv(hidden, graph)["paper"]
+        return model.classify(hidden["paper"])
+
+    assert_near(model(x, graph), tracked(by_pyg))
 
 
 def test_bad_arguments():

@@ -8,7 +8,7 @@ import gnnlayers
 from gnnlayers import Graph, nn
 
 from stock import assert_near_float64, assert_same, assert_trains_alike, both, double, results
-from support import assert_differentiable_twice, assert_near, awkward_graph, leaf
+from support import assert_differentiable_twice, assert_near, awkward_graph, leaf, tracked
 
 NAMES = ["GATConv", "GATv2Conv", "TransformerConv"]
 each_layer = pytest.mark.parametrize("name", NAMES)
@@ -261,7 +261,7 @@ def test_autocast_gives_pygs_types(device, name):
     assert out.dtype == (
         torch.bfloat16 if (name, device) == ("TransformerConv", "cpu") else torch.float32
     )
-    assert_near(out, stock(*given), torch.bfloat16)
+    assert_near(out, tracked(stock, *given), torch.bfloat16)
     assert {g.dtype for g in torch.autograd.grad(out.sum(), [*ours.parameters()])} == {
         torch.float32
     }

@@ -18,9 +18,10 @@ from support import (
     assert_matches_formula,
     assert_near,
     awkward_graph,
-    largest_output,
     leaf,
+    peak_bytes,
     reduce_groups,
+    tracked,
 )
 
 NAMES = ["GCNConv", "SAGEConv", "GINConv", "GINEConv"]
@@ -228,7 +229,7 @@ def test_half_types_and_autocast(device, name):
     edge_index, _ = awkward_graph(device, hub=20)
     ours, stock = both(name, device)
     x, attr = leaf(40, 8, device=device), extra(name, edge_index, device=device)
-    expected = stock(x, edge_index, *attr)
+    expected = tracked(stock, x, edge_index, *attr)
     with torch.autocast(device, torch.bfloat16):
         actual = results(ours, x, edge_index, *attr)
         assert actual[0].dtype == stock(x, edge_index, *attr).dtype
@@ -267,9 +268,10 @@ def test_sage_on_many_rows_matches_pyg(device, bias, aggr, out):
         leaf(20_000, 8, device=device),
     )
     ours, stock = both("SAGEConv", device, bias=bias, aggr=aggr, out=out)
-    expected = results(stock.double(), x.double(), edge_index)
+    expected = tracked(results, stock.double(), x.double(), edge_index)
     for actual, right in zip(results(ours, x, edge_index), expected, strict=True):
-        assert_near(actual, right, slack=10)  # a bias's gradient is a sum that nearly cancels
+        # A bias's gradient is a sum that nearly cancels.
+        assert_near(actual, right, slack=10 if right.dim() == 1 else 1)
 
 
 @pytest.mark.parametrize("nodes", [0, 3])
@@ -306,7 +308,7 @@ def test_lazy_widths(device, name):
     lazy, stock = getattr(nn, name)(-1, 6).to(device), getattr(torch_geometric.nn, name)(16, 6)
     out = lazy(x, edge_index)
     stock.load_state_dict(lazy.state_dict())
-    assert_near(out, stock.to(device)(x, edge_index))
+    assert_near(out, tracked(lambda: stock.to(device)(x, edge_index)))
 
 
 @pytest.mark.parametrize("aggr", ["sum", "max"])
@@ -315,7 +317,8 @@ def test_no_message_is_stored(device, name, aggr):
     edge_index, _ = awkward_graph(device, hub=2000)
     conv, x = build(nn, name, 64, 64, aggr=aggr).to(device), leaf(40, 64, device=device)
     attr = [a.detach() for a in extra(name, edge_index, 64, device=device)]
-    assert largest_output(lambda: results(conv, x, edge_index, *attr)) < 16 * edge_index.shape[1]
+    peak = peak_bytes(lambda: results(conv, x, edge_index, *attr), device)
+    assert peak < edge_index.shape[1] * x[0].nbytes / 2
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -332,9 +335,8 @@ def test_compiles_whole_and_once(device, name, form):
         )
         args = leaf(nodes, 8, device=device), edges, *extra(name, edge_index, device=device)
         weight = torch.rand(edge_index.shape[1]).to(device).requires_grad_() if weighted else None
-        assert_same(
-            results(compiled, *args, edge_weight=weight), results(conv, *args, edge_weight=weight)
-        )
+        expected = tracked(results, conv, *args, edge_weight=weight)
+        assert_same(results(compiled, *args, edge_weight=weight), expected)
         assert counter.frame_count <= 1 + weighted
 
 
@@ -344,12 +346,12 @@ def test_what_cannot_be_fused_runs_pygs_code(device, name):
     edge_index, x = awkward_graph(device, hub=20)[0], leaf(40, 8, device=device)
     ours, stock = both(name, device, aggr="std")
     with pytest.warns(gnnlayers.FallbackWarning, match="aggr=std"):
-        assert_near(ours(x, Graph(edge_index, 40)), stock(x, edge_index))
+        assert_near(ours(x, Graph(edge_index, 40)), tracked(stock, x, edge_index))
     if name != "GCNConv":
         with pytest.raises(ValueError, match="edge_weight needs the compiled path"):
             ours(x, edge_index, edge_weight=torch.ones(edge_index.shape[1]))
     ours, stock = both(name, device)
-    assert_near(torch.jit.script(copy.deepcopy(ours))(x, edge_index), stock(x, edge_index))
+    assert_near(torch.jit.script(copy.deepcopy(ours))(x, edge_index), tracked(stock, x, edge_index))
 
 
 @pytest.mark.parametrize(

@@ -7,19 +7,20 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import gnnlayers
 from gnnlayers import Graph, nn
 
-from support import assert_near, awkward_graph, leaf, ptr_of
+from support import assert_near, awkward_graph, leaf, ptr_of, tracked
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def assert_same(layer, other, *args, **keywords):
     inputs = [*layer.parameters(), *(a for a in args if getattr(a, "requires_grad", False))]
-    results = []
-    for module in (other, layer):
+
+    def results(module):
         out = module(*args, **keywords)
         out = torch.cat(list(out.values())) if isinstance(out, dict) else out
-        results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
-    for actual, expected in zip(*results, strict=True):
+        return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+    for actual, expected in zip(results(other), tracked(results, layer), strict=True):
         assert_near(actual, expected)
 
 
@@ -105,7 +106,11 @@ def test_an_exported_layer_trains_on_more_than_it_was_traced_for(device):
     conv, edges = nn.RGCNConv(8, 6, 5).to(device), awkward_graph(device)
     exported = torch.export.export(conv, (torch.randn(40, 8, device=device), *edges)).module()
     x = leaf(40, 8, device=device)
-    assert_near(*(torch.autograd.grad(m(x, *edges).square().sum(), x)[0] for m in (exported, conv)))
+
+    def gradient(module):
+        return torch.autograd.grad(module(x, *edges).square().sum(), x)[0]
+
+    assert_near(gradient(exported), tracked(gradient, conv))
 
 
 @pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
@@ -122,5 +127,5 @@ def test_function_transforms_agree_with_autograd(device, aggr):
         jacobians.append(torch.autograd.functional.jacobian(function, x, vectorize=True))
         batched = torch.func.vmap(function)(torch.stack([x, -x]))
     for jacobian in jacobians:
-        assert_near(jacobian, torch.autograd.functional.jacobian(function, x))
-    assert_near(batched, torch.stack([function(x), function(-x)]))
+        assert_near(jacobian, tracked(torch.autograd.functional.jacobian, function, x))
+    assert_near(batched, tracked(lambda: torch.stack([function(x), function(-x)])))

@@ -14,10 +14,11 @@ from support import (
     assert_differentiable_twice,
     assert_near,
     awkward_graph,
-    largest_output,
     leaf,
     on_grid,
+    peak_bytes,
     poison,
+    tracked,
 )
 
 each_message = pytest.mark.parametrize("message", ["distmult", "transe", "rotate"])
@@ -57,7 +58,7 @@ def assert_follows_formula(layer, call, edges, inputs, keep=slice(None), slack=4
     twin = copy.deepcopy(layer).double()
     if torch.is_tensor(getattr(layer, "relation", None)):
         twin.relation = layer.relation.double()
-    expected = results(formula, twin, exact, upstream)
+    expected = tracked(results, formula, twin, exact, upstream)
     for actual, right in zip(results(call, layer, inputs, upstream), expected, strict=True):
         assert actual.dtype == dtype
         assert_near(actual, right, slack=slack)
@@ -156,7 +157,7 @@ def test_the_input_may_be_the_boundary_and_lie_nodes_first(device, aggregate):
     layer, edges = make(device, "distmult", aggregate), awkward_graph(device, hub=20)
     state = on_grid(40, 3, 8, device=device)
     given = state.transpose(0, 1), None, state.transpose(0, 1), *edges
-    (expected,) = torch.autograd.grad(relational.conv(layer, *given).sum(), state)
+    (expected,) = tracked(lambda: torch.autograd.grad(relational.conv(layer, *given).sum(), state))
     for create_graph in (False, True):
         (grad,) = torch.autograd.grad(layer(*given).sum(), state, create_graph=create_graph)
         assert_near(grad, expected, slack=20)
@@ -173,8 +174,7 @@ def test_a_graph_without_edges_gives_finite_values(device, aggregate, batch, nod
 
 
 @each_message
-@pytest.mark.parametrize("traced", [False, True])
-def test_pna_builds_neither_messages_nor_the_wide_input(device, message, traced):
+def test_pna_builds_neither_messages_nor_the_wide_input(device, message):
     layer = make(device, message, "pna", True, width=16)
     edges = awkward_graph(device, 200, 200, hub=5000)
     graph, inputs = Graph(edges[0], 200, edges[1], 5), features(layer, len(edges[1]), 8, 200)
@@ -187,7 +187,7 @@ def test_pna_builds_neither_messages_nor_the_wide_input(device, message, traced)
         ):
             on(graph)(layer, *inputs).sum().backward()
 
-    sizes.append(largest_output(step) if traced else step() or 0)
+    assert peak_bytes(step, device) < graph.num_edges * inputs[0][:, 0].nbytes / 2
     assert max(sizes) == 5 * inputs[0].numel()
 
 
@@ -198,7 +198,7 @@ def test_autocast(device, aggregate, batch):
     inputs = features(layer, len(edges[1]), batch)
     with torch.autocast(device, torch.bfloat16):
         out = on(*edges)(layer, *inputs)
-    assert_near(out, on(*edges)(layer, *inputs), torch.bfloat16)
+    assert_near(out, tracked(on(*edges), layer, *inputs), torch.bfloat16)
     grads = torch.autograd.grad(out.sum(), [*inputs, *layer.parameters()])
     assert {tensor.dtype for tensor in (out, *grads)} == {torch.float32}
 
@@ -245,7 +245,7 @@ def test_copies_after_a_call(device):
     "options",
     [
         {"message_func": "complex"},
-        {"aggregate_func": "add"},
+        {"aggregate_func": "std"},
         {"activation": "nothing"},
         {"flow": "both"},
         {"input_dim": 3, "message_func": "rotate"},

@@ -8,7 +8,14 @@ import torch_geometric.nn as pyg
 import gnnlayers
 from gnnlayers import nn
 
-from support import assert_differentiable_twice, assert_matches_formula, assert_near, leaf, ptr_of
+from support import (
+    assert_differentiable_twice,
+    assert_matches_formula,
+    assert_near,
+    leaf,
+    ptr_of,
+    tracked,
+)
 
 
 def twins(name, device, *args, **options):
@@ -76,9 +83,10 @@ def test_autocast_gives_pygs_dtypes(device, input_type):
     )
     with torch.autocast(device, torch.bfloat16):
         results = [layer(x, types) for layer in typed], [layer({"a": x})["a"] for layer in keyed]
-    for ours, stock in results:
+    exact = tracked(lambda: (typed[1](x.float(), types), keyed[1]({"a": x.float()})["a"]))
+    for (ours, stock), expected in zip(results, exact, strict=True):
         assert ours.dtype == stock.dtype
-        assert_near(ours, stock, torch.bfloat16)
+        assert_near(ours, expected, torch.bfloat16)
 
 
 def test_bad_input_names_the_argument(device):

@@ -5,7 +5,7 @@ import gnnlayers
 from gnnlayers import Graph, nn
 
 from stock import assert_near_float64, assert_same, assert_trains_alike, both, double, results
-from support import assert_differentiable_twice, assert_near, awkward_graph
+from support import assert_differentiable_twice, assert_near, awkward_graph, tracked
 
 NODES = {"paper": 40, "author": 25, "venue": 6}
 WRITES, CITES, WRITTEN, HOSTS = EDGE_TYPES = [
@@ -83,7 +83,7 @@ def test_narrower_types(device, dtype):
 
 def test_autocast(device):
     (ours, stock), (x_dict, edges) = layers(device), inputs(device, 5)
-    expected = stock(x_dict, edges)
+    expected = tracked(stock, x_dict, edges)
     with torch.autocast(device, torch.bfloat16):
         out = ours.float()({key: x.float() for key, x in x_dict.items()}, edges)
     for key, rows in out.items():

@@ -62,6 +62,27 @@ def test_a_prepared_graph_never_syncs(name):
     assert_identical(actual, expected)
 
 
+@needs_cuda
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, given: model.hgt(*given),
+        lambda model, given: model.gat.layer(given.x, given.edges, return_attention_weights=True),
+        lambda model, given: model.rgcn.layer(given.node_type, given.edges),
+    ],
+    ids=["HGTConv", "a GAT's weights", "RGCNConv on ids"],
+)
+def test_what_the_manual_excepts_syncs_only_at_first(call):
+    names = {"hgt": "HGTConv", "gat": "GATConv", "rgcn": "RGCNConv"}
+    model = torch.nn.ModuleDict({key: ours(name, "cuda") for key, name in names.items()})
+    given = inputs("cuda").prepared()
+    with pytest.raises((RuntimeError, AssertionError), match="sync"), no_syncs():
+        call(model, given)
+    call(model, given)
+    with no_syncs():
+        call(model, given)
+
+
 def captured(step):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -6,7 +6,14 @@ import gnnlayers
 from gnnlayers import Graph, nn
 
 from stock import assert_near_float64, assert_same, assert_trains_alike, both, double, results
-from support import assert_differentiable_twice, assert_near, awkward_graph, largest_output, leaf
+from support import (
+    assert_differentiable_twice,
+    assert_near,
+    awkward_graph,
+    leaf,
+    peak_bytes,
+    tracked,
+)
 
 MULTIPLY = {"attention_mode": "multiplicative-self-attention"}
 
@@ -113,7 +120,7 @@ def test_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         out = conv(*given)
     assert out.dtype == torch.float32
-    assert_near(out, conv(*given), torch.bfloat16)
+    assert_near(out, tracked(conv, *given), torch.bfloat16)
 
 
 def test_has_second_derivatives(device):
@@ -122,9 +129,11 @@ def test_has_second_derivatives(device):
 
 
 def test_builds_no_row_for_each_edge(device):
-    conv, (edge_index, edge_type) = layers(device)[0], awkward_graph(device, hub=3000)
+    conv = nn.RGATConv(8, 64, 5, heads=2).to(device, torch.float64)
+    edge_index, edge_type = awkward_graph(device, hub=3000)
     graph, x = Graph(edge_index, 40, edge_type, 5).prepare(), double(40, 8, device=device)
-    assert largest_output(lambda: results(conv, x, graph)) == graph.num_edges * conv.heads
+    messages = graph.num_edges * conv.heads * conv.out_channels * x.element_size()
+    assert peak_bytes(lambda: results(conv, x, graph), device) < messages / 2
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -17,6 +17,7 @@ from support import (
     leaf,
     poison,
     reference_route,
+    tracked,
 )
 
 WEIGHTS = {"plain": {}, "bases": {"num_bases": 3}, "blocks": {"num_blocks": 2}}
@@ -64,13 +65,15 @@ def assert_same_layer(conv, call, oracle, x, edge_weight=None, twin=None):
     twin = (twin or copy.deepcopy(conv)).double()
     exact = doubled((x, edge_weight))
     poison(conv.weight.device)
-    out, expected = call(conv, x, edge_weight), oracle(twin, *exact)
+    out, expected = call(conv, x, edge_weight), tracked(oracle, twin, *exact)
     assert out.dtype == conv.weight.dtype
     assert_near(out, expected)
     upstream = torch.randn_like(out)
     ours = [*conv.parameters(), *floats_in(x), *floats_in(edge_weight)]
     theirs = [*twin.parameters(), *floats_in(exact[0]), *floats_in(exact[1])]
-    wanted = torch.autograd.grad(expected, theirs, upstream.double(), materialize_grads=True)
+    wanted = tracked(
+        torch.autograd.grad, expected, theirs, upstream.double(), materialize_grads=True
+    )
     grads = torch.autograd.grad(out, ours, upstream, materialize_grads=True)
     for grad, right in zip(grads, wanted, strict=True):
         assert_near(grad, right)
@@ -243,7 +246,7 @@ def test_autocast_returns_float32(device, weights, kind, half_input):
         out = conv(x, *edges)
     out.sum().backward()
     assert out.dtype == conv.weight.grad.dtype == torch.float32
-    assert_near(out, formula(conv.double(), doubled(x), *edges), torch.bfloat16)
+    assert_near(out, tracked(formula, conv.double(), doubled(x), *edges), torch.bfloat16)
 
 
 def test_a_missing_relation_gets_zeros_and_nothing_of_an_edges_size_is_saved(device):

@@ -13,7 +13,7 @@ import gnnlayers
 
 from layers import CONVS, DROP_INS, LAYERS, Stack, each_layer, inputs, ours, pygs
 from stock import assert_same, results
-from support import assert_near
+from support import assert_near, graph_building_ops, tracked
 
 ONCE = "fail_on_recompile"
 DROPS = "GATConv", "GATv2Conv", "TransformerConv", "RGATConv"
@@ -27,7 +27,7 @@ def test_inductor_compiles_all_layers_whole_and_once(device):
         given = inputs(device, nodes, hub, torch.float32)
         with torch.compiler.set_stance(stance):
             actual = results(compiled, *given.prepared())
-        for found, right in zip(actual[:2], results(model, *given), strict=False):
+        for found, right in zip(actual[:2], tracked(results, model, *given), strict=False):
             assert_near(found, right, slack=30)
 
 
@@ -51,14 +51,11 @@ def test_compiles_on_pygs_edge_index(device):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if name.endswith("Conv") and name != "HGTConv"]
+)
 def test_a_prepared_graph_is_not_sorted_again_under_compile(device, name):
-    given, graphs = inputs(device), []
-    graph = gnnlayers.Graph(given.edges, 40).prepare()
-    conv = ours(name, device).layer
-    compiled = torch.compile(conv, backend=lambda graph, _: graphs.append(graph.code) or graph)
-    assert_near(compiled(given.x, graph), conv(given.x, given.edges))
-    assert ["gnnlayers.sort" in code for code in graphs] == [False]
+    assert not graph_building_ops(ours(name, device), *inputs(device).prepared())
 
 
 @each_layer
@@ -125,7 +122,7 @@ def test_activation_checkpointing(device, name, reentrant):
 @pytest.mark.parametrize("half_input", [False, True])
 def test_autocast(device, name, half, half_input):
     model, given = ours(name, device, torch.float32), inputs(device, dtype=torch.float32)
-    expected = model(*given)
+    expected = tracked(model, *given)
     with torch.autocast(device, half):
         out = model(given.x.to(half) if half_input else given.x, *given[1:])
         if name in DROP_INS and not half_input:

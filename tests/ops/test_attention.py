@@ -12,10 +12,11 @@ from support import (
     assert_matches_formula,
     assert_near,
     awkward_graph,
-    largest_output,
     leaf,
     opcheck_calls,
+    peak_bytes,
     poison,
+    tracked,
 )
 
 SCORES = ["gat", "gatv2", "dot"]
@@ -98,7 +99,6 @@ def test_any_sizes(device, score, nodes, count, heads, width, edge):
         lambda *t: call(score, graph, *t) + sum(map(torch.mean, t)),
         lambda *t: formula(score, edge_index, *t)[0] + sum(map(torch.mean, t)),
         *inputs,
-        slack=20,
     )
 
 
@@ -157,11 +157,11 @@ def test_the_slope_the_scale_and_a_missing_target_score(device):
     value, source, target = operands("gat", (40, 40), 2, 4, device=device)
     assert_near(  # with a slope of 1, a target's own score cancels
         gat_attention(edge_index, value, source, target, negative_slope=1),
-        gat_attention(edge_index, value, source, None, negative_slope=1),
+        tracked(gat_attention, edge_index, value, source, None, negative_slope=1),
     )
     assert_near(
         dot_attention(edge_index, value, value, value, scale=1.5),
-        dot_attention(edge_index, 3 * value, value, value),
+        tracked(dot_attention, edge_index, 3 * value, value, value),
     )
 
 
@@ -175,7 +175,8 @@ def test_a_masked_edge_counts_for_nothing(device, route, score, shape):
         lambda *t: call(score, graph, *t),
         lambda *t: formula(score, edge_index[:, keep], *t[:3], t[3][keep])[0],
         *operands(score, (40, 40), *shape, len(keep), device=device),
-        slack=10 if shape == (1, 1) else 1,  # the gradient of `att` is then one sum, which cancels
+        # Of one channel, the gradient of `att` is one sum, which cancels.
+        slacks=[1, 1, 10 if (score, shape) == ("gatv2", (1, 1)) else 1, 1],
     )
 
 
@@ -265,7 +266,7 @@ def test_has_second_derivatives(device, score, edge, dropout):
 def test_any_subset_may_want_gradients(device, score):
     edge_index, _ = awkward_graph(device, hub=300)
     inputs = operands(score, (40, 40), 2, 8, edge_index.shape[1], device=device)
-    expected = torch.autograd.grad(call(score, edge_index, *inputs).sum(), inputs)
+    expected = tracked(lambda: torch.autograd.grad(call(score, edge_index, *inputs).sum(), inputs))
     for wanted in range(4):
         own = [t if i == wanted else t.detach() for i, t in enumerate(inputs)]
         (grad,) = torch.autograd.grad(call(score, edge_index, *own).sum(), inputs[wanted])
@@ -346,7 +347,9 @@ def test_builds_no_message_for_each_edge(device, score, options):
         out = call(score, graph, *inputs, **options)
         (out[0] if "return_weights" in options else out).sum().backward()
 
-    assert largest_output(step) == (5000 * 4 if "return_weights" in options else 50 * 4 * 16)
+    assert peak_bytes(step, device) < 5000 * inputs[0][0].nbytes / (
+        2 if "return_weights" in options else 4
+    )
 
 
 @each_score
@@ -356,7 +359,7 @@ def test_autocast_takes_mixed_operands(device, score):
     with torch.autocast(device, torch.bfloat16):
         out = call(score, edge_index, first.bfloat16(), *rest)
     assert out.dtype == torch.bfloat16
-    assert_near(out, call(score, edge_index, first, *rest))
+    assert_near(out, tracked(call, score, edge_index, first, *rest))
     assert {g.dtype for g in torch.autograd.grad(out.sum(), rest)} == {torch.float32}
 
 

@@ -12,9 +12,9 @@ from gnnlayers.ops import csrmask, csrmm, csrsum
 from support import (
     assert_differentiable_twice,
     assert_matches_formula,
-    largest_output,
     leaf,
     opcheck_calls,
+    peak_bytes,
 )
 
 
@@ -108,7 +108,8 @@ def test_columns_are_sorted_and_unique(device):
 def test_memory_does_not_follow_the_partial_products(device):
     full = Graph(torch.ones(100, 100, device=device).nonzero().T, 100)
     weights = leaf(10_000, device=device)
-    assert largest_output(lambda: csrmm(full, weights, full, weights)[1].sum().backward()) < 50_000
+    peak = peak_bytes(lambda: csrmm(full, weights, full, weights)[1].sum().backward(), device)
+    assert peak < 100**3  # a byte for each
 
 
 def test_a_dispatch_mode_changes_nothing(device):

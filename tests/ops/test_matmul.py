@@ -18,6 +18,7 @@ from support import (
     poison,
     ptr_of,
     reference_route,
+    tracked,
 )
 
 
@@ -120,9 +121,9 @@ def test_any_strides(device, dtype, layout, k, n):
     upstream = lay(torch.randn(103, n).to(device, dtype))
     out = segment_matmul(inputs[0], strided_ptr, *inputs[1:])
     exact = [t.detach().double().requires_grad_() for t in inputs]
-    expected = by_segment(ptr)(*exact)
+    expected = tracked(by_segment(ptr), *exact)
     assert_near(out, expected)
-    wanted = torch.autograd.grad(expected, exact, upstream.double())
+    wanted = tracked(torch.autograd.grad, expected, exact, upstream.double())
     for grad, right in zip(torch.autograd.grad(out, inputs, upstream), wanted, strict=True):
         assert_near(grad, right)
 
@@ -156,7 +157,7 @@ def test_autocast(device, half):
         assert segment_matmul(x.double(), ptr, weight.double()).dtype == torch.float64
     out.sum().backward()
     assert (out.dtype, x.grad.dtype, weight.grad.dtype) == (half, half, torch.float32)
-    assert_near(out, by_segment(ptr)(x.double(), weight.double(), bias.double()))
+    assert_near(out, tracked(by_segment(ptr), x.double(), weight.double(), bias.double()))
 
 
 @pytest.mark.parametrize("width", [8, 32, 64, 100, 128, 256])
@@ -336,7 +337,9 @@ def test_compiled_ops_equal_eager_and_still_check_ptr(device):
         x, weight = leaf(sum(sizes), 5, device=device), leaf(3, 5, 6, device=device)
         assert_matches_formula(
             lambda x, w, ptr=ptr, types=types: compiled(x, ptr, types, w),
-            lambda x, w, ptr=ptr, types=types: function(x, ptr, types, w),
+            lambda x, w, ptr=ptr, types=types: (
+                by_segment(ptr)(x, w) + (x[:, None] @ w[types])[:, 0] + x @ w[0] + x @ w[1]
+            ),
             x,
             weight,
         )

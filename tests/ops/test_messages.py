@@ -1,6 +1,7 @@
 """`gspmm` and `gsddmm`."""
 
 import itertools
+import math
 import operator
 
 import pytest
@@ -18,11 +19,12 @@ from support import (
     assert_matches_formula,
     assert_near,
     awkward_graph,
-    largest_output,
     leaf,
     on_grid,
     opcheck_calls,
+    peak_bytes,
     reduce_groups,
+    tracked,
 )
 
 OPS = {
@@ -69,9 +71,10 @@ def used(op, lhs, rhs):
     return [lhs, rhs], lambda *both: both
 
 
-def slack_of(shapes):
+def slacks_of(op, shapes):
     """As in torch, a broadcast operand's gradient is a sum of rounded terms, which may cancel."""
-    return 1 if shapes[0] == shapes[1] else 4
+    full = torch.broadcast_shapes(*shapes).numel()
+    return used(op, *(1 if math.prod(shape) == full else 4 for shape in shapes))[0]
 
 
 def spmm_pair(graph, op, reducer):
@@ -98,7 +101,9 @@ def test_gspmm_matches_the_formula(device, dtype, op, reducer):
     graph = small_graph(device)
     for shapes in SHAPES:
         inputs = spmm_inputs(graph, op, shapes, on_grid, device=device, dtype=dtype)
-        assert_matches_formula(*spmm_pair(graph, op, reducer), *inputs, slack=slack_of(shapes))
+        assert_matches_formula(
+            *spmm_pair(graph, op, reducer), *inputs, slacks=slacks_of(op, shapes)
+        )
 
 
 @pytest.mark.parametrize("reducer", REDUCERS)
@@ -160,7 +165,7 @@ def test_gsddmm_matches_the_formula(device, dtype, op, targets):
     dots = [((7,), (7,)), ((2, 64), (2, 64)), ((3, 8), (8,)), ((2, 1, 4), (3, 4))]
     for shapes in dots if op == "dot" else SHAPES:
         case = sddmm_case(graph, op, targets, shapes, on_grid, device=device, dtype=dtype)
-        assert_matches_formula(*case, slack=slack_of(shapes))
+        assert_matches_formula(*case, slacks=slacks_of(op, shapes))
     if dtype == torch.float64:
         shapes = dots[2] if op == "dot" else SHAPES[5]
         function, _, *inputs = sddmm_case(
@@ -185,13 +190,12 @@ def test_a_dot_of_vectors_is_a_vector(device):
 
 @pytest.mark.parametrize("reducer", ["mean", "max"])
 @pytest.mark.parametrize("op", BINARY)
-@pytest.mark.parametrize("shape", [(4, 1), (1, 16), (1, 1)])
+@pytest.mark.parametrize("shape", [(16, 1), (1, 16), (1, 1)])
 def test_a_broadcast_operand_is_never_expanded(device, op, reducer, shape):
     graph = small_graph(device, hub=1000)
-    x, w = leaf(SOURCES, 4, 16, device=device), leaf(graph.num_edges, *shape, device=device)
-    assert largest_output(lambda: gspmm(graph, op, reducer, x, w).sum().backward()) <= max(
-        w.numel(), 4 * graph.num_edges
-    )
+    x, w = leaf(SOURCES, 16, 16, device=device), leaf(graph.num_edges, *shape, device=device)
+    peak = peak_bytes(lambda: gspmm(graph, op, reducer, x, w).sum().backward(), device)
+    assert peak < graph.num_edges * x[0].nbytes / 2
 
 
 @pytest.mark.parametrize("width", [1, 4])
@@ -220,11 +224,13 @@ def test_rows_that_are_gathered_a_narrow_slab_at_a_time(device, op, width):
     edge_index = torch.randint(2**17, (2, 2**19 + 77)).to(device)
     x, some = torch.randn(2**17, width, device=device), slice(None, None, 1001)
     source, target = edge_index[:, some]
-    assert_near(gsddmm(edge_index, op, x, x)[some], combine(op, x[source].double(), x[target]))
+    assert_near(
+        gsddmm(edge_index, op, x, x)[some], tracked(combine, op, x[source].double(), x[target])
+    )
     if op == "mul":
         assert_near(
             gspmm(edge_index, "copy_lhs", "sum", x, None),
-            scatter(x[edge_index[0]], edge_index[1], 0, len(x)),
+            tracked(scatter, x[edge_index[0]], edge_index[1], 0, len(x)),
         )
 
 
@@ -270,14 +276,14 @@ def test_autocast(device):
         out = gspmm(graph, "mul", "mean", x, w)
     out.sum().backward()
     assert (out.dtype, x.grad.dtype, w.grad.dtype) == (x.dtype, x.dtype, w.dtype)
-    assert_near(out, gspmm(graph, "mul", "mean", x.float(), w))
+    assert_near(out, tracked(gspmm, graph, "mul", "mean", x.float(), w))
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"op": "pow"}, "op must be one of add, sub, mul, div, copy_lhs, copy_rhs"),
-        ({"reduce_op": "add"}, "reduce_op must be one of sum, mean, min, max"),
+        ({"reduce_op": "std"}, "reduce_op must be one of sum, mean, min, max"),
         ({"lhs_data": torch.ones(3, 2).long()}, "lhs_data must be float16, bfloat16, float32 or"),
         ({"rhs_data": torch.ones(2, 2).double()}, "rhs_data must be torch.float32"),
         ({"rhs_data": torch.ones(2, 3)}, r"lhs_data and rhs_data must be equal or 1.*\[2, 3\]"),

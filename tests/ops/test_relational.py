@@ -15,10 +15,10 @@ from support import (
     assert_matches_formula,
     assert_near,
     awkward_graph,
-    largest_output,
     leaf,
     on_grid,
     opcheck_calls,
+    peak_bytes,
 )
 
 SUMS = ["add", "min", "max"]
@@ -206,8 +206,8 @@ def test_builds_no_message_for_each_edge(device, sum, mul):
     edges = awkward_graph(device, hub=2000)
     graph, inputs = Graph(edges[0], 40, edges[1], 5), operands(leaf, len(edges[1]), 2, 16, device)
     graph.prepare()
-    largest = largest_output(lambda: rspmm(graph, *inputs, sum=sum, mul=mul).sum().backward())
-    assert largest <= graph.num_edges
+    peak = peak_bytes(lambda: rspmm(graph, *inputs, sum=sum, mul=mul).sum().backward(), device)
+    assert peak < graph.num_edges * inputs[1][:, 0].nbytes / 2
 
 
 def test_passes_opcheck(device):

@@ -6,7 +6,7 @@ import torch
 import gnnlayers
 from gnnlayers import Graph, nn, ops
 
-from support import assert_near, awkward_graph, leaf, needs_cuda, no_syncs, ptr_of
+from support import assert_near, awkward_graph, leaf, needs_cuda, no_syncs, ptr_of, tracked
 
 
 class Inputs:
@@ -58,8 +58,8 @@ def step(call, inputs):
     return out.detach(), *torch.autograd.grad(out.square().sum(), leaves, materialize_grads=True)
 
 
-def assert_all_near(actual, expected):
-    for ours, right in zip(actual, expected, strict=True):
+def assert_as_eager(actual, call, inputs):
+    for ours, right in zip(actual, tracked(step, call, inputs), strict=True):
         assert_near(ours, right)
 
 
@@ -68,7 +68,7 @@ def assert_all_near(actual, expected):
 def test_compiles_whole(device, call):
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     for inputs in (Inputs(device), Inputs(device, 57, 400)):
-        assert_all_near(step(compiled, inputs), step(call, inputs))
+        assert_as_eager(step(compiled, inputs), call, inputs)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -80,7 +80,8 @@ def test_ops_that_cannot_be_traced_still_run_inside_a_compiled_function(device):
         squared = ops.csrmm(i.graph, e[:, 0], i.graph, e[:, 1])[1]
         return ops.sparse_matmul(ops.masked_matmul(x, x.T, matrix), x * squared.mean())
 
-    assert_all_near(step(torch.compile(call, backend="aot_eager"), inputs), step(call, inputs))
+    compiled = torch.compile(call, backend="aot_eager")
+    torch.testing.assert_close(step(compiled, inputs), step(call, inputs))
 
 
 @each_call
@@ -91,7 +92,7 @@ def test_function_transforms(device, call):
     with gnnlayers.strict(False):
         grads = torch.func.grad(lambda *v: call(inputs, *v).square().sum(), (0, 1))(x, e)
         batched = torch.func.vmap(lambda *v: call(inputs, *v))(x[None], e[None])
-    assert_all_near([batched[0], *grads], step(call, inputs))
+    assert_as_eager([batched[0], *grads], call, inputs)
 
 
 @each_call
@@ -100,7 +101,7 @@ def test_training_follows_inference_and_repeats_bit_for_bit(device, call):
     with torch.inference_mode():
         expected = call(inputs, inputs.x, inputs.e)
     first = step(call, inputs)
-    assert_near(first[0], expected)
+    torch.testing.assert_close(first[0], expected)
     for _ in range(20):
         torch.testing.assert_close(step(call, inputs), first, rtol=0, atol=0)
 
@@ -122,7 +123,7 @@ def test_a_cuda_graph_replays_on_new_values(call):
     inputs.ptr[1] = 1
     inputs.target.copy_(inputs.target.flip(0))
     captured.replay()
-    assert_all_near(results, step(call, inputs))
+    assert_as_eager(results, call, inputs)
 
 
 def test_csrmm_repeats_bit_for_bit(device):

@@ -21,6 +21,7 @@ from support import (
     on_grid,
     opcheck_calls,
     reference_route,
+    tracked,
 )
 
 SOURCES, TARGETS = 20, 12
@@ -77,7 +78,7 @@ def test_any_width(device, width, flags):
 def test_any_strides(device, lay, which):
     function, formula, *inputs = case(device, torch.float32, 32)
     inputs[which] = lay(inputs[which])
-    assert_near(function(*inputs), formula(*(t.double() for t in inputs)))
+    assert_near(function(*inputs), tracked(formula, *(t.double() for t in inputs)))
 
 
 @pytest.mark.parametrize("start", ["rows", "bias"])
@@ -129,7 +130,9 @@ def test_a_nodes_own_row_is_scaled_and_added(device, dtype, kind, width):
         lambda x: function(x, *rest), lambda x: formula(x, *(t.double() for t in rest)), x
     )
     # The gradient of epsilon is one sum, whose terms cancel.
-    assert_matches_formula(function, formula, x, epsilon, *features, slack=20)
+    assert_matches_formula(
+        function, formula, x, epsilon, *features, slacks=[1, 20, *[1] * len(features)]
+    )
 
 
 @pytest.mark.parametrize("kind", ["sum", "mean", "rectified"])

@@ -13,7 +13,7 @@ from gnnlayers import Graph, accelerate, nn
 from gnnlayers.loader import NeighborSampler
 from gnnlayers.ops import sample_neighbors
 
-from support import assert_near, awkward_graph
+from support import assert_near, awkward_graph, tracked
 
 
 @given(
@@ -65,7 +65,9 @@ def test_all_neighbours_give_the_whole_graphs_result(device):
     whole, x = Graph(edge_index, 40, edge_type), torch.randn(40, 8, device=device)
     conv, seeds = nn.RGCNConv(8, 8, 5).to(device), torch.tensor([1, 39, 7], device=device)
     part, nodes, *_ = sample_neighbors(whole, seeds, [-1, -1])
-    assert_near(conv(conv(x[nodes], part), part)[:3], conv(conv(x, whole), whole)[seeds])
+    assert_near(
+        conv(conv(x[nodes], part), part)[:3], tracked(lambda: conv(conv(x, whole), whole)[seeds])
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
@@ -82,7 +84,7 @@ def test_pygs_node_loader(device, workers):
         outs.append(
             model(batch.x, batch.edge_index, None, None, None, None, *hops)[: batch.batch_size]
         )
-    assert_near(torch.cat(outs), model(data.x, edge_index))
+    assert_near(torch.cat(outs), tracked(model, data.x, edge_index))
 
 
 @pytest.mark.parametrize(

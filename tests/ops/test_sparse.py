@@ -14,10 +14,11 @@ from support import (
     assert_differentiable_twice,
     assert_matches_formula,
     assert_near,
-    largest_output,
     leaf,
     on_grid,
+    peak_bytes,
     reduce_groups,
+    tracked,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
@@ -61,7 +62,9 @@ def test_a_product_without_gradients_is_the_same(device, sparse):
     for x in (torch.randn(300, 32, device=device), torch.randn(7, 300, device=device).T):
         for _ in range(2):
             matrix.values().mul_(2)
-            assert_near(sparse_matmul(matrix, x), matrix.to_dense().double() @ x.double())
+            assert_near(
+                sparse_matmul(matrix, x), tracked(torch.mm, matrix.to_dense().double(), x.double())
+            )
     with pytest.raises(ValueError, match=r"dense must have shape \[300, 7\]"):
         sparse_matmul(matrix, x[1:])
 
@@ -137,7 +140,7 @@ def test_masked_matmul_takes_any_upstream_gradient(device, sparse, upstream):
         "dense": lambda: (out, weights),
         "other pattern": lambda: (out, sparse(weights)),
     }[upstream]()
-    expected = torch.autograd.grad(x @ y, (x, y), weights * mask)
+    expected = tracked(lambda: torch.autograd.grad(x @ y, (x, y), weights * mask))
     for actual, right in zip(torch.autograd.grad(root, (x, y), grad), expected, strict=True):
         assert_near(actual, right)
 
@@ -154,7 +157,7 @@ def test_no_dense_product_is_built(device, layout):
         scores.values().sum().backward(retain_graph=True)
         sparse_matmul(scores, x).sum().backward()
 
-    assert largest_output(step) < 10 * size
+    assert peak_bytes(step, device) < 200 * size  # of 4 * size**2
 
 
 def test_a_pattern_is_checked_once_and_again_when_it_changes(device):
@@ -205,7 +208,7 @@ def test_autocast(device, sparse):
         out = sparse_matmul(matrix, x)
     out.sum().backward()
     assert (out.dtype, matrix.grad.dtype) == (torch.bfloat16, torch.float32)
-    assert_near(out, matrix.detach().to_dense() @ x.float())
+    assert_near(out, tracked(torch.mm, matrix.detach().to_dense(), x.float()))
 
 
 def csr(offsets, columns):
