@@ -48,7 +48,7 @@ def set_cache_enabled(enabled: bool) -> None:
         clear_cache()
 
 
-def _stamp(tensor: Tensor) -> Hashable | None:
+def _stamp(tensor: Tensor, distributed: bool) -> Hashable | None:
     """What changes when the tensor does; None if a change might not show."""
     data = inner = tensor if type(tensor) is Tensor else unwrapped(tensor)
     # PyG's `EdgeIndex` and its rows have one version, and the tensor inside it another.
@@ -61,7 +61,7 @@ def _stamp(tensor: Tensor) -> Hashable | None:
     if not are_readable([data]):
         return None
     # NumPy, `.data` and collectives write without counting. A checksum costs a GPU a sync, though.
-    if data.is_cpu or not versioned or modes.is_distributed():
+    if data.is_cpu or not versioned or distributed:
         digest = kernels.checksum(data)  # of the values in their order, wherever they lie
         return None if digest is None else (version, digest, data.shape, data.dtype)
     return version, data.data_ptr(), data.shape, data.stride(), data.dtype
@@ -131,9 +131,9 @@ def cached(
     stream = modes.lasting_stream(device)
     if stream is None or not _enabled:
         return _build(build, tensors, arguments)
-    stamps = []
+    stamps, distributed = [], modes.is_distributed()
     for tensor in tensors:
-        stamps.append(() if constant or tensor is None else _stamp(tensor))
+        stamps.append(() if constant or tensor is None else _stamp(tensor, distributed))
     owners = owners or tensors
     key = build, *map(id, owners), arguments, stream
     entry = _entries.pop(key, None)

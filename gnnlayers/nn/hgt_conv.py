@@ -118,12 +118,13 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
         self, rows: Tensor, counts: dict[str, int], graphs: dict[EdgeType, Any], given: Any
     ) -> Tensor:
         """`rows` are all nodes' keys, queries and values."""
-        starts = dict(zip(counts, accumulate([0, *counts.values()]), strict=False))
+        starts = zip(counts, accumulate([0, *counts.values()]), strict=False)
+        spans = {key: (start, counts[key]) for key, start in starts if key in given}
         blocks = []
         for edge_type in graphs:
-            name, ends = f"edge_index_dict[{edge_type}]", (edge_type[0], edge_type[-1])
-            sizes = [(starts[end], counts[end]) if end in given else (0, 0) for end in ends]
-            (first, sources), (second, targets) = sizes
+            name = f"edge_index_dict[{edge_type}]"
+            first, sources = spans.get(edge_type[0], (0, 0))
+            second, targets = spans.get(edge_type[-1], (0, 0))
             blocks.append(
                 Block(name, self.edge_types_map[edge_type], (first, second), (sources, targets))
             )
@@ -147,4 +148,7 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
         tracked = wants_gradient(key) or wants_gradient(value)
         edges = groupings.edges({"target": True, "source_pair": tracked}, mask)
         operands = Operands(value, key, query.unflatten(1, (heads, width)))
-        return attend(edges, "dot", operands, width**-0.5, reducer=self._reducer()).out.flatten(1)
+        attended = attend(
+            edges, "dot", operands, width**-0.5, reducer=self._reducer(), may_join=True
+        )
+        return attended.out.flatten(1)
