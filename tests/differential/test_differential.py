@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_flatten
 import gnnlayers
 
 from differential.cases import draw, stock_class
-from differential.features import FEATURES, Trial
+from differential.features import FEATURES
+from differential.trial import Trial
 from forms import plain
 from layers import DROP_INS
 
