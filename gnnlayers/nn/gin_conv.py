@@ -28,7 +28,7 @@ __all__ = ["GINConv", "GINEConv"]
 
 
 def _add_own(out: Tensor, target: Tensor | None, eps: Tensor) -> Tensor:
-    return out if target is None else torch.addcmul(out, target, 1 + eps)
+    return out if target is None else torch.addcmul(out, dense(target), 1 + eps)
 
 
 def _kernel_adds_own(pair: Pair, rows: Tensor, eps: Tensor, reducer: str, weight: Any) -> bool:

@@ -157,6 +157,11 @@ def test_explainers_one_after_another(converted):
         assert_close(model(x, edges), plain)
 
 
+def test_a_gin_takes_sparse_features_for_its_targets(device):
+    conv, (x, edges, *_) = ours("GINConv", device).layer, inputs(device)
+    assert_close(conv((x, x.to_sparse()), edges), conv(x, edges))
+
+
 def test_a_lazy_hetero_linear_saves_and_loads(device):
     x, types = torch.randn(9, 3, device=device), torch.randint(2, (9,), device=device)
     trained, fresh = (nn.HeteroLinear(-1, 4, 2).to(device) for _ in range(2))
