@@ -167,8 +167,10 @@ class DropInConv(DropIn):
 
     def _reducer(self: Any) -> str:
         """The aggregation as sum, mean, min or max; empty for any other."""
-        name, module = _REDUCERS.get(self.aggr if isinstance(self.aggr, str) else "", ("", None))
-        return name if type(self._modules.get("aggr_module")) is module else ""
+        name, kind = _REDUCERS.get(self.aggr if isinstance(self.aggr, str) else "", ("", None))
+        found = type(self._modules.get("aggr_module"))
+        # In a model with shared modules, torch.export gives each a subclass under its own name.
+        return name if found is kind or (kind in found.__mro__ and _is_pygs(found)) else ""
 
     def _why_unfused(self: Any, x: Any, edge_index: Any) -> str | None:
         """Why this call has to go through PyG's `propagate`; None if it need not."""

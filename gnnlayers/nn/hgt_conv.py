@@ -77,9 +77,8 @@ class HGTConv(DropInConv, torch_geometric.nn.HGTConv):
 
         by_type = zip(projected, out.split(counts) if len(parts) > 1 else [out], strict=True)
         gelu = torch.nn.functional.gelu
-        outs = self.out_lin(
-            {key: gelu(rows) for key, rows in by_type if key in self.dst_node_types}
-        )
+        activated = {key: gelu(rows) for key, rows in by_type if key in self.dst_node_types}
+        outs = dict(self.out_lin(activated))  # a hook may hold the child's own dictionary
         for key, rows in outs.items():
             if rows.shape[-1] == features[key].shape[-1]:
                 outs[key] = _mixed(dense(features[key]), rows, self.skip[key].sigmoid())

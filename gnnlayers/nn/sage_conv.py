@@ -84,7 +84,7 @@ class SAGEConv(NeighbourConv, torch_geometric.nn.SAGEConv):
         """Whether nothing can tell if the two linear maps' weights are used directly."""
         return (
             self.root_weight
-            and not modes.is_transformed()
+            and modes.is_for_speed()
             and x.dim() == target.dim() == 2
             and self.node_dim % 2 == 0
             and target.shape[0] == neighbours.num_targets

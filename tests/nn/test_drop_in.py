@@ -1,12 +1,14 @@
 """What a user's code may rely on, beyond what tests/differential draws."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.explain import (
     AttentionExplainer,
@@ -160,6 +162,26 @@ def test_explainers_one_after_another(converted):
 def test_a_gin_takes_sparse_features_for_its_targets(device):
     conv, (x, edges, *_) = ours("GINConv", device).layer, inputs(device)
     assert_close(conv((x, x.to_sparse()), edges), conv(x, edges))
+
+
+def test_a_layer_with_a_shared_child_exports_on_the_kernels(device):
+    model, given = ours("GATv2Conv", device, share_weights=True), inputs(device)
+    assert_close(torch.export.export(model, tuple(given)).module()(*given), model(*given))
+
+
+def test_selective_checkpointing_may_keep_a_sages_products(device):
+    model, given = ours("SAGEConv", device), inputs(device)
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = partial(create_selective_checkpoint_contexts, kept)
+    out = checkpoint(lambda: model(*given).sin(), use_reentrant=False, context_fn=contexts)
+    assert_close(*(torch.autograd.grad(t.sum(), given.x) for t in (out, model(*given).sin())))
+
+
+def test_what_a_hook_kept_of_an_hgts_child_stays_as_it_was():
+    model, kept = ours("HGTConv", "cpu"), []
+    model.layer.out_lin.register_forward_hook(lambda module, args, out: kept.extend([out, {**out}]))
+    model(*inputs("cpu"))
+    assert kept[0]["node"] is kept[1]["node"]
 
 
 def test_a_lazy_hetero_linear_saves_and_loads(device):
