@@ -272,6 +272,6 @@ class Groupings:
                 pending += item
             elif isinstance(item, Groupings):
                 pending += [*item.indices.values(), *item.parts.values()]
-            elif item is not None:
+            elif isinstance(item, Tensor):
                 sizes[id(item)] = item.nbytes  # a tensor may be in several parts
         return sum(sizes.values())

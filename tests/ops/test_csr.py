@@ -175,3 +175,10 @@ def test_opcheck(device):
     graph, weights = random_graph(device, 5, 5, 12), leaf(12, device=device)
     names = opcheck_calls(lambda: csrmm(graph, weights, graph, weights)[1].sum().backward())
     assert {"product_pattern", "sparse_product"} <= names
+
+
+def test_a_graph_counts_the_bytes_that_a_product_adds(device):
+    graph = Graph(torch.tensor([[1, 0, 1], [0, 1, 0]], device=device))
+    before, weights = graph.nbytes, torch.ones(3, device=device)
+    csrmm(graph, weights, graph, weights)
+    assert graph.nbytes > before
