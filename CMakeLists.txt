@@ -8,7 +8,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# Link-time optimisation could move code across the borders between instruction sets.
+# Link-time optimization could move code across the borders between instruction sets.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 
 find_program(CCACHE ccache)

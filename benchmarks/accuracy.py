@@ -11,7 +11,7 @@ import statistics
 import tempfile
 from unittest import mock
 
-from gnnlayers.nn._pyg import DropInConv
+from gnnlayers.nn._pyg import FusedConv
 from gnnlayers.train.cli import run
 
 
@@ -50,7 +50,7 @@ def main() -> None:
 
     logging.disable(logging.INFO)
     if args.pyg:
-        mock.patch.object(DropInConv, "_why_unfused", return_value="--pyg is given").start()
+        mock.patch.object(FusedConv, "_why_unfused", return_value="--pyg is given").start()
     for config in args.configs:
         results = [fit_and_test(config, seed, args.root) for seed in range(args.seeds)]
         print(f"{config}, {args.seeds} seeds")

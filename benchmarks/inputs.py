@@ -129,7 +129,7 @@ def by_target(edges: TypedEdges) -> tuple[Tensor, Tensor]:
 
 
 def minibatch(device: torch.device) -> tuple[Tensor, int]:
-    """The edges and the number of nodes of 1,024 seeds' neighbourhoods, at fan-out 15, 10 and 5."""
+    """The edges and the number of nodes of 1,024 seeds' neighborhoods, at fan-out 15, 10 and 5."""
     generator = torch.Generator(device).manual_seed(0)
     sources, targets, frontier = [], [], range(1024)
     for fan_out in (15, 10, 5):

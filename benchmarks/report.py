@@ -130,7 +130,7 @@ def _sweep(name: str) -> str:
     points = [point for point in report["points"] if "pyg_ms" in point]
     firsts = [point for point in points if "first_ms" in point]
     wins = sum(point["ms"] <= point["pyg_ms"] for point in points)
-    quick = sum(p["first_ms"] <= p["pyg_ms"] + report["grouping_ms"][p["graph"]] for p in firsts)
+    quick = sum(p["first_ms"] <= p["pyg_ms"] + report["build_csr_ms"][p["graph"]] for p in firsts)
     return (
         f"{_grid(points, _speed_ups)}\n\nPyG ran at {len(points):,} of "
         f"{len(report['points']):,} points, and gnnlayers is at least as fast at {wins:,} of\n"

@@ -77,7 +77,7 @@ class _Trial:
             self.indices = [torch.randint(_KINDS, (edges.nodes,), device=self.device)]
 
     def step(self, layer: Any, fresh: bool) -> Step:
-        """With `fresh`, each run brings new index tensors. Otherwise the cache has them grouped."""
+        """With `fresh`, each run brings new index tensors. Otherwise the cache has them sorted."""
 
         def forward() -> Tensor:
             indices = [index.clone() for index in self.indices] if fresh else self.indices
@@ -116,11 +116,11 @@ def _measure(
     return row if alone else row | _unless_too_large(theirs)
 
 
-def _grouping_ms(edges: TypedEdges) -> float:
-    def group() -> None:
+def _build_csr_ms(edges: TypedEdges) -> float:
+    def build() -> None:
         Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations).prepare()
 
-    return times(group, edges.edge_index.device, 0.05)["ms"]
+    return times(build, edges.edge_index.device, 0.05)["ms"]
 
 
 def _growth(name: str, nodes: int, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -163,7 +163,7 @@ def _sweep(args: argparse.Namespace, device: torch.device, report: dict[str, Any
     graphs |= {f"{file.parent.name}/{file.name}": partial(inputs.read, file) for file in args.files}
     for name, build in graphs.items():
         edges = build(device)
-        report["grouping_ms"][name] = _grouping_ms(edges)
+        report["build_csr_ms"][name] = _build_csr_ms(edges)
         for point in _points(args.points):
             torch.manual_seed(0)
             alone = bool(re.search(args.alone, f"{name} {point}"))
@@ -181,7 +181,7 @@ def main() -> None:
     args = _parse()
     device = torch.device(args.device)
     rows: list[dict[str, Any]] = []
-    report = {**machine.describe(device), "grouping_ms": {}, "growth": [], "points": rows}
+    report = {**machine.describe(device), "build_csr_ms": {}, "growth": [], "points": rows}
     try:
         _sweep(args, device, report)
     finally:  # an interrupted run keeps what it has measured

@@ -1,4 +1,4 @@
-# Node classification on Cora's public split, in mini-batches of sampled neighbourhoods.
+# Node classification on Cora's public split, in mini-batches of sampled neighborhoods.
 data:
   class_path: gnnlayers.train.NodeData
   init_args:

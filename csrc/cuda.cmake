@@ -57,11 +57,11 @@ execute_process(
   OUTPUT_VARIABLE cutlass OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(cuda_kernels OBJECT
-  csrc/cuda/reduce.cu csrc/cuda/group.cu csrc/cuda/map.cu csrc/cuda/sparse_product.cu
-  csrc/cuda/relate.cu csrc/cuda/attend/kernel.cu csrc/cuda/norm.cu csrc/cuda/indices.cu
+  csrc/cuda/spmm.cu csrc/cuda/build_csr.cu csrc/cuda/sddmm.cu csrc/cuda/spgemm.cu
+  csrc/cuda/rspmm.cu csrc/cuda/attention/kernel.cu csrc/cuda/norm.cu csrc/cuda/indices.cu
   csrc/cuda/device.cu
-  csrc/cuda/matmul/dispatch.cu csrc/cuda/matmul/split_tf32.cu csrc/cuda/matmul/tf32.cu
-  csrc/cuda/matmul/float16.cu csrc/cuda/matmul/bfloat16.cu csrc/cuda/matmul/float64.cu)
+  csrc/cuda/segment_matmul/dispatch.cu csrc/cuda/segment_matmul/split_tf32.cu csrc/cuda/segment_matmul/tf32.cu
+  csrc/cuda/segment_matmul/float16.cu csrc/cuda/segment_matmul/bfloat16.cu csrc/cuda/segment_matmul/float64.cu)
 add_library(cuda_options INTERFACE)
 target_include_directories(cuda_options SYSTEM INTERFACE ${cutlass}/source/include)
 target_compile_options(cuda_options INTERFACE --expt-relaxed-constexpr -Xfatbin=-compress-all)
@@ -72,10 +72,10 @@ set_source_files_properties(csrc/cuda/device.cu PROPERTIES COMPILE_DEFINITIONS
 pybind11_add_module(_cuda csrc/binding/cuda.cpp)
 target_link_libraries(_cuda PRIVATE binding cuda_kernels)
 if(archs MATCHES "(^|;)90a?-")
-  add_library(hopper_kernels OBJECT csrc/cuda/matmul/hopper.cu)
+  add_library(hopper_kernels OBJECT csrc/cuda/segment_matmul/hopper.cu)
   set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(hopper_kernels PRIVATE cuda_options)
-  set_source_files_properties(csrc/cuda/matmul/dispatch.cu PROPERTIES COMPILE_DEFINITIONS GNN_HOPPER)
+  set_source_files_properties(csrc/cuda/segment_matmul/dispatch.cu PROPERTIES COMPILE_DEFINITIONS GNN_HOPPER)
   target_link_libraries(_cuda PRIVATE hopper_kernels)
 endif()
 # The static runtime's symbols stay private, so that they never meet those of torch's own.

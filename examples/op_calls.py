@@ -13,7 +13,7 @@ def main() -> None:
     x, weight = torch.randn(100, 8), torch.rand(1000, 1)
     types, matrices = torch.randint(3, (100,)), torch.randn(3, 8, 4)
     results = {
-        "a weighted sum of neighbours": (
+        "a weighted sum of neighbors": (
             gspmm(graph, "mul", "sum", x, weight),
             torch.zeros_like(x).index_add(0, target, x[source] * weight),
         ),

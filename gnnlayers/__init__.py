@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gnnlayers._backend.fallback import FallbackError, FallbackWarning, strict
+from gnnlayers import _primitives  # whose ops an exported program needs before it loads
+from gnnlayers._backend import FallbackError, FallbackWarning, strict
 from gnnlayers.graph import Graph, clear_cache, set_cache_enabled
 
 if TYPE_CHECKING:

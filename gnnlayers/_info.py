@@ -6,7 +6,7 @@ from importlib import metadata
 import torch
 
 import gnnlayers
-from gnnlayers._backend import modules
+from gnnlayers._backend import describe_builds, why_unserved
 
 
 def versions() -> dict[str, str]:
@@ -21,12 +21,12 @@ def versions() -> dict[str, str]:
 
 
 def _service(device: torch.device) -> str:
-    reason = modules.why_unserved(device)
+    reason = why_unserved(device)
     return "compiled kernels" if reason is None else f"plain-torch reference, because {reason}"
 
 
 def report() -> str:
-    rows = versions() | modules.describe_builds()
+    rows = versions() | describe_builds()
     rows["cpu"] = _service(torch.device("cpu"))
     if not torch.cuda.is_available():
         rows["cuda"] = "not served: " + (

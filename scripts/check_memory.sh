@@ -27,12 +27,13 @@ sanitized() {
 # A clean run says nothing unless a fault would show: this call writes past its output.
 planted=$(sanitized -c '
 import torch
-from gnnlayers._backend import kernels
-kernels.copy_indices([torch.zeros(2, 100, dtype=torch.long)], torch.empty(1, 100, dtype=torch.int))
+from gnnlayers._backend import core
+keys = torch.zeros(200, dtype=torch.int)
+core.on(keys).sort(keys, 8, torch.empty_like(keys), torch.empty(100, dtype=torch.int))
 ' 2>&1 || true)
 grep -q heap-buffer-overflow <<<"$planted" || { echo "a planted fault went unseen: $planted" && false; }
 
-[ $# -gt 0 ] || set -- tests/ops tests/graph
+[ $# -gt 0 ] || set -- tests/primitives tests/ops tests/graph
 for name in ${INSTRUCTION_SETS:-avx512 avx2 baseline}; do
   echo "== $name"
   # A report goes to the process's own stderr, which pytest must not hold back.

@@ -16,10 +16,9 @@ from gnnlayers._backend.modules import module_for
 
 from terms import terms_of, tracking
 
-FUSED = "softmax", "relate", "attend", "normalise", "rooted_relations", "rectified_sum"
-FUSED_GRADIENTS = tuple(f"{name}_gradient" for name in FUSED)
 # Any other op of ours builds or checks a graph, a new one too.
-COMPUTING = {*FUSED, "reduce_edges", "dot_edges", "row_sum", "typed_matmul"}
+COMPUTING = {"spmm", "sddmm", "segment_matmul", "edge_softmax", "rspmm", "attention", "layer_norm"}
+COMPUTING |= {"rgcn_with_root_weight"}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -123,7 +122,7 @@ def peak_bytes(function, device):
         before = torch.cuda.memory_stats()[counts[0]]
         function()
         return torch.cuda.memory_stats()[counts[1]] - before
-    function()  # the graph then has its groupings
+    function()  # the graph is then sorted
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -167,13 +166,32 @@ def awkward_graph(device, sources=40, targets=40, relations=5, hub=600):
 @contextlib.contextmanager
 def reference_route():
     """Runs ops as on a device without kernels."""
-    unserved = mock.patch("gnnlayers._backend.op.why_unserved", return_value="a test says so")
+    unserved = mock.patch(
+        "gnnlayers._backend.primitive.why_unserved", return_value="a test says so"
+    )
     gnnlayers.clear_cache()
-    unknown = mock.patch("gnnlayers._backend.op.SERVED", set())
+    unknown = mock.patch("gnnlayers._backend.primitive.SERVED", set())
     with unserved, unknown, gnnlayers.strict(False), warnings.catch_warnings():
         warnings.simplefilter("ignore", gnnlayers.FallbackWarning)
         yield
     gnnlayers.clear_cache()
+
+
+@contextlib.contextmanager
+def native_calls(*names):
+    """A list that gets the name of each call of these kernels, on either device."""
+    calls = []
+
+    def counted(name, kernel):
+        return lambda *args: calls.append(name) or kernel(*args)
+
+    with contextlib.ExitStack() as stack:
+        for kind in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+            kernels = module_for(kind).Kernels
+            for name in names or [name for name in vars(kernels) if not name.startswith("_")]:
+                patched = counted(name, getattr(kernels, name))
+                stack.enter_context(mock.patch.object(kernels, name, patched))
+        yield calls
 
 
 @contextlib.contextmanager
@@ -188,6 +206,19 @@ def no_syncs():
     assert module_for("cuda").syncs() == before, "the core has synced"
 
 
+def _has_gradient(op, name):
+    constant = name.startswith("mask_") or name in ("epilogue_row_scale", "shares")
+    return not constant and not op.name().endswith("_backward")
+
+
+def _as_leaves(value, tracked):
+    if isinstance(value, list):
+        return [_as_leaves(item, tracked) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().requires_grad_(tracked and value.is_floating_point())
+
+
 def opcheck_calls(function):
     """Runs `opcheck` on each distinct call of our registered ops that `function` makes."""
     calls = {}
@@ -200,14 +231,12 @@ def opcheck_calls(function):
 
     with Record():
         function()
-    for (op, _), (values, given, *rest) in calls.items():
-        # Slots past the fourth of an edge op hold its gate, which is a constant.
-        tracked = 0 if op.name().endswith(FUSED_GRADIENTS) else sum(given[:4])
+    for (op, _), arguments in calls.items():
         fresh = [
-            value.detach().requires_grad_(value.is_floating_point() and i < tracked)
-            for i, value in enumerate(values)
+            _as_leaves(value, _has_gradient(op, parameter.name))
+            for parameter, value in zip(op._schema.arguments, arguments, strict=True)
         ]
-        torch.library.opcheck(op, (fresh, given, *rest))
+        torch.library.opcheck(op, tuple(fresh))
     return {op.name().removeprefix("gnnlayers::") for op, _ in calls}
 
 

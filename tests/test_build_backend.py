@@ -36,4 +36,4 @@ def test_the_sdist_holds_plain_files_and_its_backend(tmp_path, monkeypatch):
     with tarfile.open(tmp_path / build.build_sdist(str(tmp_path))) as archive:
         members = {member.name.split("/", 1)[1]: member for member in archive}
     assert [name for name, member in members.items() if not member.isfile()] == []
-    assert {"build_support/backend.py", "csrc/cuda/reduce.cu"} <= set(members)
+    assert {"build_support/backend.py", "csrc/cuda/spmm.cu"} <= set(members)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gnnlayers import Graph, nn, ops
-from gnnlayers.ops import _edges
+from gnnlayers._primitives.spmm import SpMM
 
 from support import (
     assert_matches_formula,
@@ -26,8 +26,8 @@ from support import (
 def test_an_unprepared_graph_is_seen_to_be_sorted(device):
     conv, x = nn.SAGEConv(4, 4).to(device), leaf(40, 4, device=device)
     edge_index, _ = awkward_graph(device)
-    assert graph_building_ops(conv, x, Graph(edge_index, 40)) == {"group"}
-    assert graph_building_ops(conv, x, edge_index) == {"check_index", "group"}
+    assert graph_building_ops(conv, x, Graph(edge_index, 40)) == {"build_csr"}
+    assert graph_building_ops(conv, x, edge_index) == {"build_csr"}
 
 
 @needs_cuda
@@ -48,17 +48,17 @@ def test_the_core_syncs_only_where_it_counts():
 
 def test_a_temporary_inside_an_op_is_seen(device, monkeypatch):
     graph, x = Graph(awkward_graph(device)[0], 40), leaf(40, 64, device=device)
-    messages, kernel = graph.num_edges * x[0].nbytes, _edges._Reduce.kernel
+    messages, kernel = graph.num_edges * x[0].nbytes, SpMM.kernel
 
-    def wasteful(self, values, *rest):
-        values[0].new_zeros(graph.num_edges, 64)
-        return kernel(self, values, *rest)
+    def wasteful(self):
+        x.new_zeros(graph.num_edges, 64)
+        return kernel(self)
 
     def step():
         ops.gspmm(graph, "copy_lhs", "sum", x, None)
 
     assert peak_bytes(step, device) < messages / 2
-    monkeypatch.setattr(_edges._Reduce, "kernel", wasteful)
+    monkeypatch.setattr(SpMM, "kernel", wasteful)
     assert peak_bytes(step, device) >= messages
 
 

@@ -22,15 +22,15 @@ _WIDTH, _LAYERS = 128, 3
 _TOLERANCE = 1e-2  # rounding flips a few ReLUs
 
 
-def _optimiser_step(model: Any, arguments: Sequence[Any], labels: Tensor) -> Step:
-    optimiser = torch.optim.Adam(model.parameters(), fused=True)
+def _optimizer_step(model: Any, arguments: Sequence[Any], labels: Tensor) -> Step:
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def step() -> Sequence[Tensor]:
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         logits = model(*arguments)
         # Torch's own mean over many rows runs in a single block of a GPU.
         cross_entropy(logits, labels, reduction="none").mean().backward()
-        optimiser.step()
+        optimizer.step()
         return [logits.detach()]
 
     return step
@@ -68,7 +68,7 @@ def _classifier(model: str, name: str, device: torch.device, **options: Any) -> 
         "PyG compiled": (torch.compile, plain),
     }
     steps = {
-        contender: _optimiser_step(convert(copy.deepcopy(stock)), arguments, labels)
+        contender: _optimizer_step(convert(copy.deepcopy(stock)), arguments, labels)
         for contender, (convert, arguments) in contenders.items()
     }
     rows = edges.nodes * (2 if model == "GraphSAGE" else 1) + (pairs_of(edges) if typed else 0)
@@ -96,7 +96,7 @@ def _nbfnet(name: str, batch: int, device: torch.device) -> Contest:
     arguments = graph, edges.edge_index[0, :batch], edges.edge_type[:batch], candidates
     answers = torch.zeros(batch, dtype=torch.long, device=device)
     steps = {
-        contender: _optimiser_step(model, arguments, answers)
+        contender: _optimizer_step(model, arguments, answers)
         for contender, model in ((OURS, ours), ("torch", formula))
     }
     layers, width = len(ours.layers), ours.query.embedding_dim

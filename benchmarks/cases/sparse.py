@@ -1,4 +1,4 @@
-"""Grouping, and the ops on edges and on sparse matrices."""
+"""Building a CSR, and the ops on edges and on sparse matrices."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,14 +13,14 @@ from benchmarks.machine import work_of
 from gnnlayers import Graph, ops
 
 
-def _grouping(name: str, device: torch.device) -> Contest:
+def _build_csr(name: str, device: torch.device) -> Contest:
     """Ours also checks and copies the edges, and builds the work list and the sorted sources."""
     edges = inputs.graph(name, device)
     bounds = torch.arange(edges.nodes + 1, device=device)
 
     def ours() -> tuple[Tensor, ...]:
         graph = Graph(edges.edge_index, edges.nodes).prepare("target")
-        return graph._groupings.grouped("target")[1][:2]
+        return graph._csr.perm, graph._csr.rowptr
 
     def by_torch() -> tuple[Tensor, ...]:
         targets, order = edges.edge_index[1].sort(stable=True)
@@ -75,7 +75,7 @@ def _prepared(name: str, device: torch.device) -> tuple[Graph, Tensor, Tensor]:
     )
 
 
-def _largest_neighbour(name: str, width: int, device: torch.device) -> Contest:
+def _largest_neighbor(name: str, width: int, device: torch.device) -> Contest:
     graph, source, target = _prepared(name, device)
     x, spread = inputs.leaf(graph.size[0], width, device=device), target[:, None].expand(-1, width)
 
@@ -131,7 +131,7 @@ def _square(name: str, device: torch.device) -> Contest:
 
     def ours() -> tuple[Tensor, Tensor]:
         product, values = ops.csrmm(graph, weights, graph, weights)
-        return product._groupings.grouped("source")[1].offsets, values
+        return product._csr.T.rowptr, values
 
     def by_torch() -> tuple[Tensor, Tensor]:
         product = csr @ csr
@@ -145,8 +145,8 @@ def _square(name: str, device: torch.device) -> Contest:
 
 
 CASES = [
-    Case("grouping arxiv", partial(_grouping, "arxiv"), on_cpu=True),
-    Case("grouping reddit", partial(_grouping, "reddit")),
+    Case("build_csr arxiv", partial(_build_csr, "arxiv"), on_cpu=True),
+    Case("build_csr reddit", partial(_build_csr, "reddit")),
     *[
         Case(
             f"sparse_matmul {name} {width} forward",
@@ -158,7 +158,7 @@ CASES = [
     ],
     Case("masked_matmul arxiv 128 forward", partial(_masked_matmul, "arxiv", 128), on_cpu=True),
     Case("masked_matmul reddit 128 forward", partial(_masked_matmul, "reddit", 128)),
-    Case("gspmm max arxiv 128", partial(_largest_neighbour, "arxiv", 128), on_cpu=True),
+    Case("gspmm max arxiv 128", partial(_largest_neighbor, "arxiv", 128), on_cpu=True),
     Case("gspmm weighted arxiv 8 x 16", partial(_weighted_heads, "arxiv", 8, 16), on_cpu=True),
     Case("edge_softmax arxiv 8", partial(_edge_softmax, "arxiv", 8), on_cpu=True),
     Case("sampled_mul arxiv 128", partial(_sampled_mul, "arxiv", 128), on_cpu=True),

@@ -1,4 +1,4 @@
-"""The typed matmul."""
+"""The segment matmul."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,5 +1,5 @@
-// Turns tensors into the kernels' argument structs, and copies those whose strides a kernel cannot
-// take. gnnlayers/_backend/kernels.py says what each argument is.
+// Turns tensors and named tuples into the kernels' argument structs, and copies the tensors whose
+// strides a kernel cannot take. gnnlayers/_backend/_cpu.pyi says what each argument is.
 #include "binding/kernels.h"
 
 #include <optional>
@@ -12,45 +12,53 @@ namespace {
 
 using Name = std::string_view;
 
-constexpr Name kCombines[] = {"copy", "add", "sub", "mul", "div", "rectify", "decay"};
+#define GNN_COMBINE_NAME(Functor, name) name,
+
+constexpr Name kCombines[] = {GNN_COMBINES(GNN_COMBINE_NAME)};
+constexpr Name kDerivatives[] = {"", "lhs", "rhs"};
 constexpr Name kReducers[] = {"sum",         "min",     "max",    "counted min",
                               "counted max", "moments", "softmax"};
-constexpr Name kRelateSteps[] = {"aggregate", "gradient", "weight gradient"};
+constexpr Name kRspmmSteps[] = {"forward", "backward", "backward by weight"};
 constexpr Name kRelations[] = {"add", "mul", "rotate"};
 constexpr Name kAggregates[] = {"sum", "mean", "min", "max", "pna"};
-constexpr Name kAttendSteps[] = {"forward", "target gradient", "source gradient"};
+constexpr Name kAttentionSteps[] = {"forward", "backward by target", "backward by source"};
 constexpr Name kScores[] = {"additive", "gatv2", "dot"};
+
+// As in gnnlayers/graph/csr.py.
+enum Index { kEdge, kTarget, kSource };
 
 // A tensor without elements has no address, but null means absent.
 const void* const kNoElements = reinterpret_cast<void*>(16);
 
 // The enumerator whose place in `names` has this name.
 template <class Enum, size_t kCount>
-Enum named(Name name, const Name (&names)[kCount]) {
+Enum named(py::handle given, const Name (&names)[kCount]) {
+  const auto name = given.cast<Name>();
   for (size_t i = 0; i < kCount; ++i) {
     if (names[i] == name) return static_cast<Enum>(i);
   }
   throw py::value_error("gnnlayers: no kernel for '" + std::string(name) + "'");
 }
 
-Grouping grouping_of(int positions, py::handle offsets, py::handle work) {
-  const Grouping result{address<int32_t>(offsets), address<WorkItem>(work), length(offsets) - 1,
-                        positions};
-  checked_count(result.chunks());
-  return result;
+int32_t* index_at(const py::tuple& indices, int index) { return address<int32_t>(indices[index]); }
+
+Csr csr_of(py::handle rowptr, py::handle work, int positions, int64_t ticket = 0) {
+  const Csr csr{address<int32_t>(rowptr), address<WorkItem>(work), length(rowptr) - 1, positions,
+                positions > kChunk && !is_unsplit(ticket)};
+  checked_count(csr.chunks());
+  return csr;
 }
 
-// `grouping` is (the number of positions, offsets, work).
-Grouping grouping_of(const py::tuple& grouping) {
-  return grouping_of(checked_count(grouping[0].cast<int64_t>()), grouping[1], grouping[2]);
+Csr csr_of(py::handle arrays) {
+  return csr_of(GNN_FIELD(arrays, "rowptr"), GNN_FIELD(arrays, "work"),
+                length(py::tuple(GNN_FIELD(arrays, "indices"))[kTarget]),
+                GNN_FIELD(arrays, "ticket").cast<int64_t>());
 }
 
-// `read` is None or (tensor, index), with elements of so many bytes. A weight or a mask has no
-// inner axis, and an axis of size 1 broadcasts.
-Operand operand_of(Call& call, py::handle read, int bytes, bool has_inner = true) {
-  if (read.is_none()) return {};
-  const auto pair = read.cast<py::tuple>();
-  py::handle tensor = pair[0];
+// A tensor with elements of so many bytes, or None. A weight or a mask has no inner axis, and an
+// axis of size 1 broadcasts.
+Operand operand_of(Call& call, py::handle tensor, const int32_t* index, int bytes, bool has_inner) {
+  if (tensor.is_none()) return {};
   const Axes size = sizes(tensor);
   const bool has_outer = size.count() > 1 + has_inner && size[1] > 1, has_rows = size[0] > 1;
   has_inner = has_inner && size[-1] > 1;
@@ -59,33 +67,133 @@ Operand operand_of(Call& call, py::handle read, int bytes, bool has_inner = true
     stride = strides(tensor = call.contiguous(tensor));
   }
   const void* data = address(tensor);
-  return {data ? data : kNoElements, address<int32_t>(pair[1]),
+  return {data ? data : kNoElements, index,
           checked_count(size[0]),    static_cast<uint32_t>(has_rows ? stride[0] * bytes : 0),
           has_outer ? stride[1] : 0, has_inner ? stride[-1] : 0};
 }
 
-constexpr int kBytes[] = {2, 2, 4, 8};  // of each DType
+// Reads Python's `Operand`s, given each index of the edges in the order of the positions.
+struct Reader {
+  Call& call;
+  py::tuple indices;
 
-EdgeTerms terms_of(Call& call, int dtype, const py::tuple& terms) {
-  const Axes shape{py::tuple(terms[4])};
-  const int outer = shape.count() == 2 ? checked_count(shape[0]) : 1;
-  const int inner = checked_count(shape[-1]), bytes = kBytes[dtype];
-  if (int64_t{outer} * inner > kMostColumns) {
-    throw py::value_error("gnnlayers takes at most 2^28 elements in a row, got " +
-                          std::to_string(int64_t{outer} * inner));
+  const int32_t* index_of(py::handle operand) const {
+    return index_at(indices, GNN_FIELD(operand, "by").cast<int>());
   }
-  const auto reads = terms[0].cast<py::list>();
-  const auto message = [&](int first, py::handle combine) {
-    return Message{named<CombineKind>(combine.cast<Name>(), kCombines),
-                   operand_of(call, reads[first], bytes), operand_of(call, reads[first + 1], bytes),
-                   operand_of(call, reads[first + 2], greater(bytes, 4), false)};
+
+  Operand rows(py::handle operand, bool is_weight = false) const {
+    const py::object data = GNN_FIELD(operand, "data");
+    if (data.is_none()) return {};
+    return operand_of(call, data, index_of(operand), greater(call.bytes(), 4 * is_weight),
+                      !is_weight);
+  }
+
+  Message message(py::handle given) const {
+    return {named<CombineKind>(GNN_FIELD(given, "combine"), kCombines),
+            rows(GNN_FIELD(given, "lhs")), rows(GNN_FIELD(given, "rhs")),
+            rows(GNN_FIELD(given, "weight"), true)};
+  }
+
+  EdgeTerms terms(py::handle mask, py::handle given, py::handle backward, py::handle shape) const {
+    const Axes size{py::tuple(py::reinterpret_borrow<py::object>(shape))};
+    const int outer = size.count() == 2 ? checked_count(size[0]) : 1,
+              inner = checked_count(size[-1]);
+    if (int64_t{outer} * inner > kMostColumns) {
+      throw py::value_error("gnnlayers takes at most 2^28 elements in a row, got " +
+                            std::to_string(int64_t{outer} * inner));
+    }
+    const BackwardMask masking{message(GNN_FIELD(backward, "message")),
+                               rows(GNN_FIELD(backward, "extreme")),
+                               named<Derivative>(GNN_FIELD(backward, "derivative"), kDerivatives)};
+    return {call.dtype,
+            outer,
+            inner,
+            message(given),
+            masking,
+            operand_of(call, mask, mask.is_none() ? nullptr : index_at(indices, kEdge), 1, false)};
+  }
+};
+
+void call_spmm(Call& call, py::handle arrays, py::handle mask, py::handle message,
+               py::handle backward, py::handle shape, py::handle reduce, py::handle epilogue,
+               double empty_bound, py::list outs) {
+  const Reader reader{call, GNN_FIELD(arrays, "indices")};
+  py::object addend = GNN_FIELD(epilogue, "addend");
+  if (!addend.is_none() && sizes(addend).count() == 1) addend = addend.attr("unsqueeze")(0);
+  const bool mean = reduce.cast<Name>() == "mean";
+  SpmmArgs args{
+      reader.terms(mask, message, backward, shape),
+      mean ? ReducerKind::kSum : named<ReducerKind>(reduce, kReducers),
+      csr_of(arrays),
+      index_at(reader.indices, kTarget),
+      empty_bound,
+      {},
+      mean ? address(outs[1]) : nullptr,
+      {address(call.contiguous(GNN_FIELD(epilogue, "row_scale"))),
+       operand_of(call, addend, nullptr, call.bytes(), true), address(GNN_FIELD(epilogue, "eps"))}};
+  for (size_t k = 0; k < outs.size() && k < kMaxOutputs; ++k) args.out[k] = address(outs[k]);
+  if (args.terms.outer > 0 && args.terms.inner > 0) call.run(spmm, args);
+}
+
+void call_sddmm(Call& call, py::tuple indices, py::handle mask, py::handle message,
+                py::handle backward, py::handle shape, py::handle factor, bool summed,
+                py::handle out) {
+  const Reader reader{call, indices};
+  call.run(sddmm, SddmmArgs{reader.terms(mask, message, backward, shape), reader.rows(factor),
+                            summed, checked_count(sizes(out)[0]), address(out)});
+}
+
+int64_t call_build_csr(Call& call, py::list indices, py::list bounds, py::handle built,
+                       py::handle reports) {
+  const auto pieces = [&](py::list list) {
+    return [list](size_t i) { return i < list.size() ? py::handle(list[i]) : py::handle(Py_None); };
   };
-  return {static_cast<DType>(dtype),
-          outer,
-          inner,
-          message(0, terms[1]),
-          reads.size() > 4 ? Gate{message(4, terms[2]), operand_of(call, reads[7], bytes)} : Gate{},
-          operand_of(call, terms[3], 1, false)};
+  const auto work = pieces(GNN_FIELD(built, "work")), rowptr = pieces(GNN_FIELD(built, "rowptr")),
+             row = pieces(GNN_FIELD(built, "row")), col = pieces(GNN_FIELD(built, "col")),
+             perm = pieces(GNN_FIELD(built, "perm")), checked = pieces(GNN_FIELD(built, "checked")),
+             looped = pieces(GNN_FIELD(built, "looped"));
+  int64_t ticket;
+  BuildCsrArgs args{};
+  EdgeCopy& copy = args.copy;
+  copy.count = lesser<int>(indices.size(), copy.kMostIndices), copy.edges = length(indices[0]);
+  const bool loops = !looped(0).is_none(), copies = loops || !checked(0).is_none();
+  const int positions = loops ? length(looped(0)) : copy.edges;
+  copy.written = copies ? positions : 0;
+  int32_t* unsorted[copy.kMostIndices] = {};
+  for (int k = 0; k < copy.count; ++k) {
+    const py::handle index = copies ? py::handle(indices[k]) : call.contiguous(indices[k]);
+    const GivenIndex& given = copy.indices[k] = {address(index),
+                                                 element_size(index) == 8,
+                                                 strides(index)[0],
+                                                 checked_count(bounds[k].cast<int64_t>()),
+                                                 address<int32_t>(checked(k)),
+                                                 address<int32_t>(looped(k))};
+    unsorted[k] = loops ? given.looped : copies ? given.checked : address<int32_t>(index);
+  }
+  for (int& k = args.count; k < kMostSorts && !rowptr(k).is_none(); ++k) {
+    args.sorts[k] = {unsorted[k],
+                     address<int32_t>(row(k)),
+                     address<int32_t>(perm(k)),
+                     col(k).is_none() ? nullptr : unsorted[1 - k],
+                     address<int32_t>(col(k)),
+                     csr_of(rowptr(k), work(k), positions)};
+  }
+  args.reports = address<Report>(reports), args.ticket = &ticket;
+  call.run(build_csr, args);
+  return ticket;
+}
+
+void call_sort(Call& call, py::handle keys, int bits, py::handle sorted, py::handle perm) {
+  const int count = length(keys);
+  call.run(sort, SortArgs{address(call.contiguous(keys)), element_size(keys) == 8, bits, count,
+                          address(sorted), address<int32_t>(perm)});
+}
+
+uint64_t call_checksum(Call& call, py::handle tensor) {
+  uint64_t result;
+  const int64_t bytes = elements(tensor) * element_size(tensor);
+  call.run(checksum, ChecksumArgs{address(call.contiguous(tensor)), bytes, &result});
+  return result;
 }
 
 IndexedRows rows_of(Call& call, py::handle tensor, py::handle index) {
@@ -94,14 +202,15 @@ IndexedRows rows_of(Call& call, py::handle tensor, py::handle index) {
   return {address(tensor), address<int32_t>(index), checked_count(sizes(tensor)[0]), stride[0]};
 }
 
-MatmulProblem problem_of(Call& call, const py::tuple& product, Segments segments) {
+MatmulProblem problem_of(Call& call, py::handle product, Segments segments) {
+  const py::object gather = GNN_FIELD(product, "gather"), given = GNN_FIELD(product, "weight");
   MatmulProblem p;
-  p.x = rows_of(call, product[0], product[1]);
-  p.y = rows_of(call, product[2], product[3]);
+  p.x = rows_of(call, GNN_FIELD(product, "x"), gather);
+  p.y = rows_of(call, GNN_FIELD(product, "y"), GNN_FIELD(product, "scatter"));
   p.segments = segments;
-  p.segments.rows = product[1].is_none() ? p.x.rows : length(product[1]);
+  p.segments.rows = gather.is_none() ? p.x.rows : length(gather);
 
-  py::handle weight = product[4];
+  py::handle weight = given;
   const Axes size = sizes(weight);
   Axes stride = strides(weight);
   if (stride[-1] != 1 && stride[-2] != 1) stride = strides(weight = call.contiguous(weight));
@@ -114,184 +223,96 @@ MatmulProblem problem_of(Call& call, const py::tuple& product, Segments segments
   p.k_stride = stride[-2];
   // Torch calls a tensor contiguous whatever the stride of an axis of size 1.
   p.n_stride = p.n == 1 ? 1 : stride[-1];
-  p.bias = address(call.contiguous(product[5]));
+  p.bias = address(call.contiguous(GNN_FIELD(product, "bias")));
   return p;
 }
 
 template <auto kKernel>
-void call_matmul(py::tuple where, int dtype, bool tf32, py::list products, py::handle ptr,
+void call_matmul(Call& call, bool tf32, py::list products, py::handle ptr,
                  py::handle input_gradient) {
-  Call call(where);
   Segments segments{nullptr, false, 1, 0};
   if (!ptr.is_none()) {
     segments = {address(call.contiguous(ptr)), element_size(ptr) == 8, length(ptr) - 1, 0};
   }
   std::vector<MatmulProblem> problems;
   for (const py::handle product : products) {
-    const MatmulProblem p = problem_of(call, product.cast<py::tuple>(), segments);
+    const MatmulProblem p = problem_of(call, product, segments);
     if (p.heads > 0 && p.n > 0) problems.push_back(p);
   }
   const int count = problems.size();
-  MatmulArgs args{static_cast<DType>(dtype), tf32, problems.data(), count, nullptr};
+  MatmulArgs args{call.dtype, tf32, problems.data(), count, nullptr};
   MatmulProblem input;
   if (!input_gradient.is_none()) {
-    input = problem_of(call, input_gradient.cast<py::tuple>(), segments);
+    input = problem_of(call, input_gradient, segments);
     if (count != 1 || input.n == 0) throw py::value_error("gnnlayers: needs one weight, not empty");
     args.input_gradient = &input;
   }
   call.run(kKernel, args);
 }
 
-void call_sort(py::tuple where, py::handle keys, int bits, py::handle sorted, py::handle order) {
-  Call call(where);
-  const int count = length(keys);
-  call.run(sort, SortArgs{address(call.contiguous(keys)), element_size(keys) == 8, bits, count,
-                          address(sorted), address<int32_t>(order)});
-}
-
-// A side is (index, keys, order, other, sorted other, offsets, work).
-void call_group(py::tuple where, py::list sides) {
-  Call call(where);
-  GroupArgs args{};
-  for (const py::handle given : sides) {
-    const auto side = given.cast<py::tuple>();
-    const auto at = [&](int i) { return address<int32_t>(side[i]); };
-    const auto read = [&](int i) { return address<int32_t>(call.contiguous(side[i])); };
-    if (args.count == kMostSides) throw py::value_error("gnnlayers: too many sides to group");
-    args.sides[args.count++] = {read(0), at(1), at(2),
-                                read(3), at(4), grouping_of(length(side[0]), side[5], side[6])};
-  }
-  call.run(group, args);
-}
-
-// The rows of `copy` get those of the vectors and matrices in `indices`.
-py::list call_copy_indices(py::tuple where, py::list indices, py::handle copy) {
-  Call call(where);
-  unsigned ends[CopyArgs::kMostIndices] = {};
-  CopyArgs args{{}, 0, checked_count(sizes(copy)[1]), ends};
-  int32_t* to = address<int32_t>(copy);
-  for (const py::handle index : indices) {
-    const Axes stride = strides(index);
-    const int64_t bytes = element_size(index), rows = stride.count() == 2 ? sizes(index)[0] : 1;
-    const char* first = address<char>(index);
-    for (int row = 0; row < rows; ++row, to += args.length) {
-      if (args.count == args.kMostIndices) throw py::value_error("gnnlayers: too many indices");
-      args.indices[args.count++] = {first + row * stride[0] * bytes, bytes == 8, stride[-1], to};
-    }
-  }
-  call.run(copy_indices, args);
-  py::list result;
-  for (int i = 0; i < args.count; ++i) result.append(ends[i]);
-  return result;
-}
-
-uint64_t call_checksum(py::tuple where, py::handle tensor) {
-  Call call(where);
-  uint64_t result;
-  const int64_t bytes = elements(tensor) * element_size(tensor);
-  call.run(checksum, ChecksumArgs{address(call.contiguous(tensor)), bytes, &result});
-  return result;
-}
-
-void call_add_loops(py::tuple where, py::handle source, py::handle target, py::handle new_source,
-                    py::handle new_target) {
-  Call call(where);
-  call.run(add_loops,
-           LoopArgs{address<int32_t>(call.contiguous(source)),
-                    address<int32_t>(call.contiguous(target)), address<int32_t>(new_source),
-                    address<int32_t>(new_target), length(source), length(new_source)});
-}
-
-void call_reduce(py::tuple where, int dtype, py::tuple terms, Name reducer, py::tuple grouping,
-                 double empty_bound, py::list outs, py::handle scale, py::handle start,
-                 py::handle epsilon) {
-  Call call(where);
-  const bool mean = reducer == "mean";
-  ReduceArgs args{terms_of(call, dtype, terms),
-                  mean ? ReducerKind::kSum : named<ReducerKind>(reducer, kReducers),
-                  grouping_of(grouping),
-                  address<int32_t>(grouping[3]),
-                  empty_bound,
-                  {},
-                  mean ? address(outs[1]) : nullptr,
-                  address(call.contiguous(scale)),
-                  operand_of(call, start, kBytes[dtype]),
-                  address(epsilon)};
-  for (size_t k = 0; k < outs.size() && k < kMaxOutputs; ++k) args.out[k] = address(outs[k]);
-  if (args.terms.outer > 0 && args.terms.inner > 0) call.run(reduce, args);
-}
-
-void call_map(py::tuple where, int dtype, py::tuple terms, bool summed, py::handle out) {
-  Call call(where);
-  const MapArgs args{terms_of(call, dtype, terms),
-                     operand_of(call, terms[0].cast<py::list>()[3], kBytes[dtype]), summed,
-                     checked_count(sizes(out)[0]), address(out)};
-  call.run(map, args);
-}
-
-// `read` is None or (tensor [batch, rows, columns], index).
-Operand batched_operand_of(Call& call, py::handle read) {
-  if (read.is_none()) return {};
-  const auto pair = read.cast<py::tuple>();
-  py::handle tensor = pair[0];
+// A tensor [batch, rows, columns], or None.
+Operand batched_operand_of(Call& call, py::handle tensor, const int32_t* index = nullptr) {
+  if (tensor.is_none()) return {};
   const Axes size = sizes(tensor);
   Axes stride = strides(tensor);
   if (stride[2] != 1 || stride[1] > kMostColumns)
     stride = strides(tensor = call.contiguous(tensor));
   const void* data = address(tensor);
   return {data ? data : kNoElements,
-          address<int32_t>(pair[1]),
+          index,
           checked_count(size[1]),
           static_cast<uint32_t>(size[1] > 1 ? stride[1] * element_size(tensor) : 0),
           size[0] > 1 ? stride[0] : 0,
           1};
 }
 
-// `kind` is (step, relation, aggregate, batch, width), and `edges` (order, mask, weight).
-void call_relate(py::tuple where, int dtype, py::tuple kind, py::tuple grouping, py::tuple edges,
-                 py::list reads, py::handle degree, double empty_bound, py::handle out,
-                 py::handle start_gradient) {
-  Call call(where);
-  const int batch = checked_count(kind[3].cast<int64_t>()),
-            width = checked_count(kind[4].cast<int64_t>());
+void call_rspmm(Call& call, py::handle step, py::handle arrays, py::handle mask, py::handle given,
+                py::handle reads, py::handle out, py::handle addend_gradient) {
+  const Axes size = sizes(GNN_FIELD(given, "input"));
+  const int batch = checked_count(size[0]), width = checked_count(size[2]);
   if (int64_t{batch} * width > kMostColumns / 8) {
-    throw py::value_error("gnnlayers relates at most 2^25 features of a node, got " +
+    throw py::value_error("gnnlayers takes at most 2^25 features of a node in an rspmm, got " +
                           std::to_string(int64_t{batch} * width));
   }
-  const RelateArgs args{named<RelateStep>(kind[0].cast<Name>(), kRelateSteps),
-                        static_cast<DType>(dtype),
-                        named<RelationKind>(kind[1].cast<Name>(), kRelations),
-                        named<AggregateKind>(kind[2].cast<Name>(), kAggregates),
-                        batch,
-                        width,
-                        grouping_of(grouping),
-                        address<int32_t>(edges[0]),
-                        address<uint8_t>(call.contiguous(edges[1])),
-                        address(call.contiguous(edges[2])),
-                        batched_operand_of(call, reads[0]),
-                        batched_operand_of(call, reads[1]),
-                        batched_operand_of(call, reads[2]),
-                        batched_operand_of(call, reads[3]),
-                        batched_operand_of(call, reads[4]),
-                        address<int32_t>(degree),
-                        empty_bound,
-                        address(start_gradient),
-                        address(out)};
-  if (args.out) call.run(relate, args);
+  const Reader reader{call, GNN_FIELD(arrays, "indices")};
+  const auto indexed = [&](py::handle operand) {
+    return batched_operand_of(call, GNN_FIELD(operand, "data"), reader.index_of(operand));
+  };
+  const RspmmArgs args{named<RspmmStep>(step, kRspmmSteps),
+                       call.dtype,
+                       named<RelationKind>(GNN_FIELD(given, "combine"), kRelations),
+                       named<AggregateKind>(GNN_FIELD(given, "aggregate"), kAggregates),
+                       batch,
+                       width,
+                       csr_of(arrays),
+                       index_at(reader.indices, kEdge),
+                       address<uint8_t>(call.contiguous(mask)),
+                       address(call.contiguous(GNN_FIELD(given, "weight"))),
+                       indexed(GNN_FIELD(reads, "first")),
+                       indexed(GNN_FIELD(reads, "second")),
+                       indexed(GNN_FIELD(reads, "own")),
+                       batched_operand_of(call, GNN_FIELD(reads, "addend")),
+                       batched_operand_of(call, GNN_FIELD(reads, "upstream")),
+                       address<int32_t>(GNN_FIELD(given, "degree")),
+                       GNN_FIELD(given, "empty_bound").cast<double>(),
+                       address(addend_gradient),
+                       address(out)};
+  if (args.out) call.run(rspmm, args);
 }
 
-// None, rows [rows, heads, width] on 16-byte boundaries, or scalars [rows, heads[, 1]].
-Operand heads_operand_of(Call& call, py::handle tensor) {
+// None, or [rows, heads, width] on 16-byte boundaries, perhaps with the heads side by side. Scalars
+// have a width of 1.
+Operand heads_operand_of(Call& call, py::handle tensor, int heads, int width) {
   if (tensor.is_none()) return {};
   const Axes size = sizes(tensor);
   const int64_t bytes = element_size(tensor);
-  const bool has_columns = size.count() == 3 && size[2] > 1;
   const auto operand = [&]() -> std::optional<Operand> {
     const Axes stride = strides(tensor);
     const void* data = address(tensor);
-    const int64_t row = size[0] > 1 ? stride[0] : 0, head = size[1] > 1 ? stride[1] : 0;
+    const int64_t row = size[0] > 1 ? stride[0] : 0;
+    const int64_t head = heads > 1 ? stride[1] * (size.count() == 2 ? width : 1) : 0;
     const bool aligned = (reinterpret_cast<uintptr_t>(data) | row * bytes | head * bytes) % 16 == 0;
-    if (data && (row > kMostColumns || (has_columns && (stride[2] != 1 || !aligned)))) return {};
+    if (data && (row > kMostColumns || (width > 1 && (stride[-1] != 1 || !aligned)))) return {};
     return Operand{data ? data : kNoElements,          nullptr, checked_count(size[0]),
                    static_cast<uint32_t>(row * bytes), head,    1};
   };
@@ -300,105 +321,113 @@ Operand heads_operand_of(Call& call, py::handle tensor) {
   return operand().value();
 }
 
-// `kind` is (step, score, factor), `edges` (order, neighbour, mask), and `dropout` (seed,
-// threshold, scale). `values` and `outs` are in the order of AttendArgs.
-void call_attend(py::tuple where, int dtype, py::tuple kind, py::tuple grouping, py::tuple edges,
-                 py::list values, py::tuple dropout, py::list outs) {
-  Call call(where);
-  const Axes size = sizes(values[0]);
-  if (size[1] * size[2] > kMostColumns / 64 || size[2] > kWidestHead) {
+void call_attention(Call& call, py::handle step, py::handle arrays, py::handle mask,
+                    py::handle given, uint32_t threshold, double kept_scale, py::dict buffers) {
+  const py::object operands = GNN_FIELD(given, "operands"), value = GNN_FIELD(operands, "value");
+  const int heads = GNN_FIELD(given, "heads").cast<int>();
+  const int64_t width = sizes(value).count() == 2 ? sizes(value)[1] / heads : sizes(value)[2];
+  if (heads * width > kMostColumns / 64 || width > kWidestHead) {
     throw py::value_error("gnnlayers attends to at most 2^22 features of a node, got " +
-                          std::to_string(size[1] * size[2]));
+                          std::to_string(heads * width));
   }
-  const auto operand = [&](int i) { return heads_operand_of(call, values[i]); };
-  const auto aligned = [&](int i) {
-    const void* data = address(call.contiguous(values[i]));
-    return reinterpret_cast<uintptr_t>(data) % 16 ? address(call.copy(values[i])) : data;
+  const auto score = named<ScoreKind>(GNN_FIELD(given, "score"), kScores);
+  const auto rows = [&](py::handle tensor) { return heads_operand_of(call, tensor, heads, width); };
+  const auto scored = [&](py::handle tensor) {
+    return heads_operand_of(call, tensor, heads, score == ScoreKind::kAdditive ? 1 : width);
   };
-  call.run(attend, AttendArgs{named<AttendStep>(kind[0].cast<Name>(), kAttendSteps),
-                              static_cast<DType>(dtype),
-                              named<ScoreKind>(kind[1].cast<Name>(), kScores),
-                              static_cast<int>(size[1]),
-                              static_cast<int>(size[2]),
-                              kind[2].cast<double>(),
-                              grouping_of(grouping),
-                              address<int32_t>(edges[0]),
-                              address<int32_t>(edges[1]),
-                              address<uint8_t>(call.contiguous(edges[2])),
-                              operand(0),
-                              operand(1),
-                              operand(2),
-                              operand(3),
-                              operand(4),
-                              aligned(5),
-                              aligned(6),
-                              address<int64_t>(dropout[0]),
-                              dropout[1].cast<uint32_t>(),
-                              dropout[2].cast<double>(),
-                              address(outs[0]),
-                              address(outs[1]),
-                              address(outs[2]),
-                              address(outs[3]),
-                              address(outs[4]),
-                              address(outs[5]),
-                              address(outs[6]),
-                              address(outs[7]),
-                              address(outs[8]),
-                              address(outs[9])});
+  const auto aligned = [&](py::handle tensor) {
+    const void* data = address(call.contiguous(tensor));
+    return reinterpret_cast<uintptr_t>(data) % 16 ? address(call.copy(tensor)) : data;
+  };
+  const auto buffer = [&](PyObject* name) -> py::handle {
+    PyObject* found = PyDict_GetItem(buffers.ptr(), name);
+    return found ? found : Py_None;
+  };
+  const py::tuple indices = GNN_FIELD(arrays, "indices");
+  call.run(attention, AttentionArgs{named<AttentionStep>(step, kAttentionSteps),
+                                    call.dtype,
+                                    score,
+                                    heads,
+                                    static_cast<int>(width),
+                                    GNN_FIELD(given, "factor").cast<double>(),
+                                    csr_of(arrays),
+                                    index_at(indices, kEdge),
+                                    index_at(indices, kSource),
+                                    address<uint8_t>(call.contiguous(mask)),
+                                    rows(value),
+                                    scored(GNN_FIELD(operands, "source")),
+                                    scored(GNN_FIELD(operands, "target")),
+                                    scored(GNN_FIELD(operands, "edge")),
+                                    rows(buffer(GNN_NAME("upstream"))),
+                                    aligned(buffer(GNN_NAME("att"))),
+                                    aligned(buffer(GNN_NAME("bias"))),
+                                    address<int64_t>(GNN_FIELD(given, "seed")),
+                                    threshold,
+                                    kept_scale,
+                                    address(buffer(GNN_NAME("out"))),
+                                    address(buffer(GNN_NAME("normalizers"))),
+                                    address(buffer(GNN_NAME("scalars"))),
+                                    address(buffer(GNN_NAME("summaries"))),
+                                    address(buffer(GNN_NAME("d_value"))),
+                                    address(buffer(GNN_NAME("d_source"))),
+                                    address(buffer(GNN_NAME("d_target"))),
+                                    address(buffer(GNN_NAME("d_edge"))),
+                                    address(buffer(GNN_NAME("d_att"))),
+                                    address(buffer(GNN_NAME("saved_sums")))});
 }
 
-void call_normalise(py::tuple where, int dtype, py::list values, py::handle upstream,
-                    double epsilon, bool rectifies, int parts, py::handle out, py::handle sums) {
-  Call call(where);
+void call_layer_norm(Call& call, py::handle given, py::handle upstream, int parts, py::handle out,
+                     py::handle sums) {
   const Axes size = sizes(out);
   if (size[1] > kWidestNorm) throw py::value_error("gnnlayers: too wide for the norm kernel");
   const auto data = [&](py::handle tensor) { return address(call.contiguous(tensor)); };
-  call.run(normalise,
-           NormArgs{static_cast<DType>(dtype), checked_count(size[0]), static_cast<int>(size[1]),
-                    parts, epsilon, rectifies, data(values[0]), data(upstream), data(values[1]),
-                    data(values[2]), address(out), address(sums)});
+  call.run(layer_norm,
+           NormArgs{call.dtype, checked_count(size[0]), static_cast<int>(size[1]), parts,
+                    GNN_FIELD(given, "eps").cast<double>(), GNN_FIELD(given, "relu").cast<bool>(),
+                    data(GNN_FIELD(given, "x")), data(upstream), data(GNN_FIELD(given, "weight")),
+                    data(GNN_FIELD(given, "bias")), address(out), address(sums)});
 }
 
-// `matrix` is (offsets, rows, columns, values), of which the last three may be None.
-SparseMatrix matrix_of(Call& call, const py::tuple& matrix) {
-  return {address<int32_t>(matrix[0]), address<int32_t>(matrix[1]),
-          address<int32_t>(matrix[2]), address(call.contiguous(matrix[3])),
-          length(matrix[0]) - 1,       matrix[2].is_none() ? 0 : length(matrix[2])};
+SparseMatrix matrix_of(Call& call, py::handle matrix) {
+  const py::object rowptr = GNN_FIELD(matrix, "rowptr"), col = GNN_FIELD(matrix, "col");
+  return {address<int32_t>(rowptr), address<int32_t>(GNN_FIELD(matrix, "row")),
+          address<int32_t>(col),    address(call.contiguous(GNN_FIELD(matrix, "values"))),
+          length(rowptr) - 1,       col.is_none() ? 0 : length(col)};
 }
 
-void call_product_pattern(py::tuple where, py::tuple a, py::tuple b, py::tuple c, int width) {
-  Call call(where);
-  call.run(product_pattern,
+void call_spgemm_pattern(Call& call, py::handle a, py::handle b, py::handle c, int width) {
+  call.run(spgemm_pattern,
            PatternArgs{matrix_of(call, a), matrix_of(call, b), matrix_of(call, c), width});
 }
 
-void call_sparse_product(py::tuple where, int dtype, py::tuple a, py::tuple b, py::tuple c,
-                         int width, int unknown, py::tuple grouping, py::handle order) {
-  Call call(where);
-  call.run(sparse_product,
-           SparseProductArgs{matrix_of(call, a), matrix_of(call, b), matrix_of(call, c), width,
-                             static_cast<DType>(dtype), static_cast<Unknown>(unknown),
-                             grouping_of(grouping), address<int32_t>(order)});
+void call_spgemm(Call& call, py::handle a, py::handle b, py::handle c, int width,
+                 py::handle unknown, py::handle arrays) {
+  constexpr Name kMatrices[] = {"a", "b", "c"};
+  call.run(spgemm, SpgemmArgs{matrix_of(call, a), matrix_of(call, b), matrix_of(call, c), width,
+                              call.dtype, named<Unknown>(unknown, kMatrices), csr_of(arrays),
+                              index_at(GNN_FIELD(arrays, "indices"), kEdge)});
 }
 
 }  // namespace
 
 void bind_kernels(py::module_& module) {
   module.attr("CHUNK") = kChunk;
-  module.def("sort", call_sort);
-  module.def("group", call_group);
-  module.def("copy_indices", call_copy_indices);
-  module.def("checksum", call_checksum);
-  module.def("add_loops", call_add_loops);
-  module.def("reduce", call_reduce);
-  module.def("map", call_map);
-  module.def("attend", call_attend);
-  module.def("relate", call_relate);
-  module.def("normalise", call_normalise);
-  module.def("typed_matmul", call_matmul<typed_matmul>);
-  module.def("weight_gradient", call_matmul<weight_gradient>);
-  module.def("product_pattern", call_product_pattern);
-  module.def("sparse_product", call_sparse_product);
+  module.attr("REPORT_BYTES") = kReports * sizeof(Report);
+  module.def("is_in_range", is_in_range, py::call_guard<py::gil_scoped_release>());
+  py::class_<Call>(module, "Kernels", py::module_local())
+      .def(py::init<py::object, int, int, uintptr_t, int, py::object>())
+      .def("sort", call_sort)
+      .def("checksum", call_checksum)
+      .def("build_csr", call_build_csr)
+      .def("spmm", call_spmm)
+      .def("sddmm", call_sddmm)
+      .def("attention", call_attention)
+      .def("rspmm", call_rspmm)
+      .def("layer_norm", call_layer_norm)
+      .def("segment_matmul", call_matmul<segment_matmul>)
+      .def("weight_gradient", call_matmul<weight_gradient>)
+      .def("spgemm_pattern", call_spgemm_pattern)
+      .def("spgemm", call_spgemm);
 }
 
 }  // namespace gnnlayers

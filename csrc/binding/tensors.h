@@ -19,7 +19,7 @@ namespace py = pybind11;
     return name;                                              \
   }()
 
-// Rows, edges and groups are counted in int32, with room for the work list's extra items.
+// Rows and edges are counted in int32, with room for the work list's extra items.
 constexpr int64_t kMostRows = (int64_t{1} << 31) - (1 << 24);
 
 inline int checked_count(int64_t count) {
@@ -32,6 +32,8 @@ inline py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }
+
+#define GNN_FIELD(object, name) owned(PyObject_GetAttr(py::handle(object).ptr(), GNN_NAME(name)))
 
 inline py::object call(py::handle tensor, PyObject* method) {
   return owned(PyObject_CallMethodNoArgs(tensor.ptr(), method));
@@ -75,21 +77,34 @@ class Axes {
   py::object tuple_;
 };
 
-inline Axes sizes(py::handle tensor) {
-  return Axes(owned(PyObject_GetAttr(tensor.ptr(), GNN_NAME("shape"))));
-}
+inline Axes sizes(py::handle tensor) { return Axes(GNN_FIELD(tensor, "shape")); }
 
 inline Axes strides(py::handle tensor) { return Axes(call(tensor, GNN_NAME("stride"))); }
 
-// One kernel call. It keeps the copies and workspaces that it makes alive until it ends.
+// One kernel call, on the device of the tensor `like`. It keeps the copies and workspaces that it
+// makes alive until it ends.
 class Call {
  public:
-  // `where` is (a tensor on the device, the device's number, the stream, the number of threads).
-  explicit Call(const py::tuple& where)
-      : like_(where[0]),
-        context_{where[1].cast<int>(), PyLong_AsVoidPtr(where[2].ptr()), where[3].cast<int>(),
-                 [this](size_t bytes) { return allocate(bytes); }} {}
+  // `guard` is None, or a context manager that makes the device the current one.
+  Call(py::object like, int dtype, int device, uintptr_t stream, int threads, py::object guard)
+      : dtype(static_cast<DType>(dtype)),
+        like_(std::move(like)),
+        guard_(std::move(guard)),
+        context_{device, reinterpret_cast<void*>(stream), threads,
+                 [this](size_t bytes) { return allocate(bytes); }} {
+    if (!guard_.is_none()) guard_.attr("__enter__")();
+  }
   Call(const Call&) = delete;
+
+  ~Call() {
+    if (guard_.is_none()) return;
+    const py::error_scope raised;  // by the kernel, and on its way to the caller
+    Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+  }
+
+  const DType dtype;
+
+  int bytes() const { return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2; }
 
   py::handle contiguous(py::handle tensor) {
     return tensor.is_none() ? tensor : keep(call(tensor, GNN_NAME("contiguous")));
@@ -115,7 +130,7 @@ class Call {
         keep(owned(PyObject_CallMethodOneArg(like_.ptr(), GNN_NAME("new_empty"), count.ptr()))));
   }
 
-  py::object like_;
+  py::object like_, guard_;
   Context context_;
   std::vector<py::object> kept_;
 };

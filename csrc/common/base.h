@@ -1,10 +1,33 @@
-// What every kernel shares: element types and the context of a call.
+// What every kernel shares: element types, and arithmetic on words.
 #pragma once
 
-#include <cstddef>
+#ifdef __CUDACC_RTC__
+// NVRTC has no standard library. These are all that the row loop's headers take from it.
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#define INT32_MAX 0x7fffffff
+#define FLT_MAX 0x1.fffffep127f
+#define DBL_MAX 0x1.fffffffffffffp1023
+#define INFINITY __int_as_float(0x7f800000)
+// clang-format off
+namespace std {
+template <class A, class B> constexpr bool is_same_v = false;
+template <class A> constexpr bool is_same_v<A, A> = true;
+template <bool, class A, class B> struct conditional { using type = A; };
+template <class A, class B> struct conditional<false, A, B> { using type = B; };
+template <bool k, class A, class B> using conditional_t = typename conditional<k, A, B>::type;
+}
+// clang-format on
+#else
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
-#include <functional>
 #include <type_traits>
+#endif
 
 // Forced inlining is a matter of safety on the CPU: this code is compiled once per instruction
 // set, and the linker could hand an out-of-line AVX-512 copy to a baseline caller.
@@ -31,19 +54,6 @@ enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-struct Context {
-  int device;    // CUDA only
-  void* stream;  // CUDA only
-  int threads;   // CPU only
-  // Gives a workspace of so many bytes from torch's allocator, valid until the call returns.
-  std::function<void*(size_t)> allocate;
-
-  template <class T>
-  T* workspace(int64_t count) const {
-    return static_cast<T*>(allocate(count * sizeof(T)));
-  }
-};
-
 template <class T>
 GNN_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -66,6 +76,25 @@ GNN_INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1
 GNN_INLINE int guarded_row(const int32_t* index, int position, int rows) {
   const int row = index ? index[position] : position;
   return static_cast<unsigned>(row) < static_cast<unsigned>(rows) ? row : -1;
+}
+
+// A Word is an accumulator on a GPU and a vector of them on a CPU, so code that both share never
+// branches on one.
+
+// A product that is never fused with a sum, so that every pass finds the same message or score. A
+// CPU kernel that relies on it is compiled without contraction.
+template <class Word>
+GNN_INLINE Word times(Word a, Word b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Word, float>) return __fmul_rn(a, b);
+  if constexpr (std::is_same_v<Word, double>) return __dmul_rn(a, b);
+#endif
+  return a * b;
+}
+
+template <class Word, class A>
+GNN_INLINE Word splat(A value) {
+  return value - Word{};
 }
 
 }  // namespace gnnlayers

@@ -1,10 +1,6 @@
 // The exponential of a number that is not positive, as a softmax needs it.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-#include <cstring>
-
 #include "common/base.h"
 
 namespace gnnlayers {
@@ -15,7 +11,7 @@ constexpr A kNoScore = sizeof(A) == 8 ? -DBL_MAX : -FLT_MAX;
 
 GNN_INLINE double decay(double x) { return ::exp(x); }
 
-// The C library's would keep a loop from vectorising. This one is within two units of the last
+// The C library's would keep a loop from vectorizing. This one is within two units of the last
 // place, and gives 0 for a result that would be subnormal.
 GNN_INLINE float decay(float x) {
 #ifdef __CUDA_ARCH__
@@ -33,10 +29,10 @@ GNN_INLINE float decay(float x) {
   series = series * r + 1.f / 2;
   series = (series * r + 1) * r + 1;
   uint32_t bits;
-  std::memcpy(&bits, &shifted, sizeof bits);
+  __builtin_memcpy(&bits, &shifted, sizeof bits);
   bits <<= 23;
   float power;
-  std::memcpy(&power, &bits, sizeof bits);
+  __builtin_memcpy(&power, &bits, sizeof bits);
   return x < -87.3f ? 0 : series * power;
 #endif
 }

@@ -12,31 +12,7 @@ struct SortArgs {
   int bits;
   int count;
   void* sorted;
-  int32_t* order;
-};
-
-struct CopiedIndex {
-  const void* data;
-  bool wide;  // int64, else int32
-  int64_t stride;
-  int32_t* copy;
-
-  GNN_INLINE int64_t operator[](int64_t i) const {
-    return wide ? static_cast<const int64_t*>(data)[i * stride]
-                : static_cast<const int32_t*>(data)[i * stride];
-  }
-};
-
-// How many rows an index needs. A negative one needs more than there can be.
-GNN_INLINE unsigned end_of(int64_t index) { return lesser<uint64_t>(index, INT32_MAX) + 1; }
-
-// Copies indices of one length to int32, and waits for the largest `end_of` in each.
-struct CopyArgs {
-  static constexpr int kMostIndices = 3;
-
-  CopiedIndex indices[kMostIndices];
-  int count, length;
-  unsigned* ends;  // on the host, and zero before
+  int32_t* perm;
 };
 
 // A bijection that spreads each input bit over the word, so one changed word always shows.
@@ -51,19 +27,6 @@ struct ChecksumArgs {
   const void* data;
   int64_t bytes;
   uint64_t* result;  // on the host
-};
-
-// The edges with their loops dropped, and then loops at the first nodes, `count` in all.
-struct LoopArgs {
-  const int32_t *source, *target;
-  int32_t *new_source, *new_target;
-  int edges, count;
-
-  GNN_INLINE void write(int i) const {
-    const bool dropped = i < edges && source[i] == target[i];
-    new_source[i] = i >= edges ? i - edges : dropped ? -1 : source[i];
-    new_target[i] = i >= edges ? i - edges : dropped ? -1 : target[i];
-  }
 };
 
 }  // namespace gnnlayers

@@ -1,30 +1,34 @@
 // The kernels. Each device's module defines all of them, and one binding serves both.
 #pragma once
 
-#include "common/attend.h"
-#include "common/edges.h"
-#include "common/group.h"
+#include "common/attention.h"
+#include "common/build_csr.h"
+#include "common/context.h"
 #include "common/indices.h"
-#include "common/matmul.h"
+#include "common/messages.h"
 #include "common/norm.h"
-#include "common/relate.h"
-#include "common/sparse_product.h"
+#include "common/rspmm.h"
+#include "common/segment_matmul.h"
+#include "common/spgemm.h"
 
 namespace gnnlayers {
 
-void copy_indices(const CopyArgs& args, const Context& context);
 void checksum(const ChecksumArgs& args, const Context& context);
-void add_loops(const LoopArgs& args, const Context& context);
 void sort(const SortArgs& args, const Context& context);
-void group(const GroupArgs& args, const Context& context);
-void reduce(const ReduceArgs& args, const Context& context);
-void map(const MapArgs& args, const Context& context);
-void attend(const AttendArgs& args, const Context& context);
-void relate(const RelateArgs& args, const Context& context);
-void normalise(const NormArgs& args, const Context& context);
-void typed_matmul(const MatmulArgs& args, const Context& context);
+void build_csr(const BuildCsrArgs& args, const Context& context);
+// Waits for a build's range check, and says whether that proves all edges to be in range.
+bool is_in_range(int64_t ticket);
+// Whether a sort has finished, and found every row to be one chunk. It never waits.
+bool is_unsplit(int64_t ticket);
+
+void spmm(const SpmmArgs& args, const Context& context);
+void sddmm(const SddmmArgs& args, const Context& context);
+void attention(const AttentionArgs& args, const Context& context);
+void rspmm(const RspmmArgs& args, const Context& context);
+void layer_norm(const NormArgs& args, const Context& context);
+void segment_matmul(const MatmulArgs& args, const Context& context);
 void weight_gradient(const MatmulArgs& args, const Context& context);
-void product_pattern(const PatternArgs& args, const Context& context);
-void sparse_product(const SparseProductArgs& args, const Context& context);
+void spgemm_pattern(const PatternArgs& args, const Context& context);
+void spgemm(const SpgemmArgs& args, const Context& context);
 
 }  // namespace gnnlayers

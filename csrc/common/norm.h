@@ -14,7 +14,7 @@ struct NormArgs {
   DType dtype;
   int rows, width, parts;
   double epsilon;
-  bool rectifies;
+  bool relu;
   const void *x, *upstream;   // [rows, width]
   const void *scale, *shift;  // [width], in the accumulator's type
   void* out;
@@ -25,7 +25,7 @@ struct NormArgs {
   // `value` if the ReLU lets `result` through, as it does a NaN.
   template <class A>
   GNN_INLINE A passed(A result, A value) const {
-    return rectifies & (result <= 0) ? 0 : value;
+    return relu & (result <= 0) ? 0 : value;
   }
 };
 

@@ -1,5 +1,4 @@
-// How a group's messages become its statistics, on accumulator scalars. A new reducer is one
-// functor here and one case in `dispatch_reducer`; both devices then have it.
+// How a row's messages become its statistics, for SpMM and rspmm on both devices.
 #pragma once
 
 #include "common/exp.h"
@@ -13,7 +12,7 @@ struct Stats {
   A at[kCount];
 };
 
-// Whether a message, rounded to the output's type, is the extreme that its group stored. A NaN is.
+// Whether a message, rounded to the output's type, is the extreme that its row stored. A NaN is.
 template <class Word>
 GNN_INLINE auto is_extreme(Word message, Word extreme) {
   return (message == extreme) | (message != message);
@@ -26,7 +25,7 @@ struct Sum {
   static constexpr int kOutputs = 1, kNarrow = 1;
   template <class A>
   GNN_INLINE static Stats<A, 1> identity() {
-    return {{0}};
+    return {{A{}}};
   }
   template <class T, class A>
   GNN_INLINE static Stats<A, 1> term(A weight, A value) {
@@ -59,7 +58,7 @@ struct Extreme : Sum {
   }
   template <class A>
   GNN_INLINE static Stats<A, 1> identity() {
-    return {{kLargest ? -INFINITY : INFINITY}};
+    return {{splat<A>(kLargest ? -INFINITY : INFINITY)}};
   }
   template <class A>
   GNN_INLINE static Stats<A, 1> merge(Stats<A, 1> a, Stats<A, 1> b) {
@@ -69,7 +68,7 @@ struct Extreme : Sum {
 using Min = Extreme<false>;
 using Max = Extreme<true>;
 
-// An extreme, and how many messages tie for it (1 in an empty group).
+// An extreme, and how many messages tie for it (1 in an empty row).
 template <class Plain>
 struct Counted {
   static constexpr int kOutputs = 2, kNarrow = 1;
@@ -96,13 +95,15 @@ struct Counted {
 // PNA's statistics: sum, sum of squares (the weight enters once), min and max.
 struct Moments : Sum {
   static constexpr int kOutputs = 4, kNarrow = 4;
+  static constexpr int kSum = 0, kSquares = 1, kMin = 2, kMax = 3;
   template <class A>
   GNN_INLINE static Stats<A, 4> identity() {
-    return {{0, 0, INFINITY, -INFINITY}};
+    return {{A{}, A{}, splat<A>(INFINITY), splat<A>(-INFINITY)}};
   }
   template <class T, class A>
   GNN_INLINE static Stats<A, 4> term(A weight, A value) {
-    return {{weight * value, weight * value * value, weight * value, weight * value}};
+    const A weighted = times(weight, value);
+    return {{weighted, weighted * value, weighted, weighted}};
   }
   template <class A>
   GNN_INLINE static Stats<A, 4> merge(Stats<A, 4> a, Stats<A, 4> b) {
@@ -128,7 +129,7 @@ struct Softmax {
     const A high = rises ? b.at[0] : a.at[0], low = rises ? a.at[0] : b.at[0];
     return {{high, (rises ? b.at[1] : a.at[1]) + (rises ? a.at[1] : b.at[1]) * decay(low - high)}};
   }
-  // A group that is all -inf gets zeros, and one with +inf gets NaN, as in torch.
+  // A row that is all -inf gets zeros, and one with +inf gets NaN, as in torch.
   template <class A>
   GNN_INLINE static Stats<A, 2> finish(Stats<A, 2> stats) {
     const A sum = stats.at[1] + (stats.at[0] - stats.at[0]);
@@ -156,7 +157,7 @@ inline void dispatch_reducer(ReducerKind kind, Body body) {
   }
 }
 
-// The merged statistics of a group without edges: 0 for a sum, `bound` for a min, `-bound` for a
+// The merged statistics of a row without edges: 0 for a sum, `bound` for a min, `-bound` for a
 // max. Emptiness is decided by count, since an infinite extreme may be a real one.
 template <class Reducer, class A>
 GNN_INLINE Stats<A, Reducer::kOutputs> empty_stats(A bound) {

@@ -1,8 +1,7 @@
-// The attend kernel's scores. A new score is one functor and one dispatch case.
+// The attention kernel's scores. A new score is one functor and one dispatch case.
 #pragma once
 
-#include "common/attend.h"
-#include "common/words.h"
+#include "common/attention.h"
 
 namespace gnnlayers {
 

@@ -1,4 +1,4 @@
-// The product of two packed blocks, which both typed matmul kernels are made of.
+// The product of two packed blocks, which both segment matmul kernels are made of.
 #pragma once
 
 #include "cpu/elements.h"

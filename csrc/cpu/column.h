@@ -1,8 +1,8 @@
 // Evaluates messages of one column. Reading a run of edges an operand at a time, it asks what the
-// message consists of once for the run, and its arithmetic vectorises along the edges.
+// message consists of once for the run, and its arithmetic vectorizes along the edges.
 #pragma once
 
-#include "common/edges.h"
+#include "common/messages.h"
 #include "cpu/elements.h"
 
 namespace gnnlayers::cpu::GNN_ISA {
@@ -22,7 +22,7 @@ class Column {
     first_ = first, count_ = count, outer_ = outer;
     for (int i = 0; i < count; ++i) counts[i] = terms.keeps(first + i);
     evaluate(terms.message, values, weights);
-    if (terms.gate.present()) apply(terms.gate);
+    if (terms.backward.present()) apply(terms.backward);
   }
 
   // An absent operand gives ones, and a row that does not exist drops its edge.
@@ -45,17 +45,26 @@ class Column {
     gather<T>(message.rhs, rhs);
     dispatch_combine(message.combine, [&](auto combine) {
 #pragma omp simd
-      for (int i = 0; i < count_; ++i) lhs[i] = combine(lhs[i], rhs[i]);
+      for (int i = 0; i < count_; ++i) lhs[i] = combine.of(lhs[i], rhs[i]);
     });
   }
 
-  void apply(const Gate gate) {
-    alignas(64) A rivals[kRun], factors[kRun], extremes[kRun];
-    evaluate(gate.message, rivals, factors), gather<T>(gate.extreme, extremes);
+  void apply(const BackwardMask& backward) {
+    alignas(64) A lhs[kRun], rhs[kRun], extremes[kRun];
+    for (int i = 0; i < count_; ++i) values[i] *= weights[i], weights[i] = 1;
+    if (backward.derivative != Derivative::kNone) {
+      gather<T>(backward.message.lhs, lhs), gather<T>(backward.message.rhs, rhs);
+      backward.dispatch_derivative([&](auto derive) {
+#pragma omp simd
+        for (int i = 0; i < count_; ++i) values[i] = derive(values[i], lhs[i], rhs[i]);
+      });
+    }
+    if (!backward.extreme.data) return;
+    A *rivals = lhs, *factors = rhs;
+    evaluate(backward.message, rivals, factors), gather<T>(backward.extreme, extremes);
 #pragma omp simd
     for (int i = 0; i < count_; ++i) {
-      const A value = weights[i] * values[i];
-      values[i] = gate.passes<T>(factors[i], rivals[i], extremes[i]) ? value : 0, weights[i] = 1;
+      values[i] = backward.ties<T>(factors[i] * rivals[i], extremes[i]) ? values[i] : 0;
     }
   }
 

@@ -1,10 +1,8 @@
-// Small jobs on index vectors: copying, checksums, adding loops, and a radix sort from the lowest
-// digit. A task owns a run of the keys.
+// Checksums, and a radix sort from the lowest digit. A task owns a run of the keys.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <utility>
-#include <vector>
 
 #include "common/kernels.h"
 #include "cpu/parallel.h"
@@ -25,11 +23,11 @@ void radix_sort(const SortArgs& args, const Context& context) {
   auto* counters = context.workspace<int32_t>(int64_t{tasks} * digits);
 
   // Passes alternate between two buffers such that the last one writes the result.
-  std::pair<Key*, int32_t*> to{static_cast<Key*>(args.sorted), args.order}, spare{};
+  std::pair<Key*, int32_t*> to{static_cast<Key*>(args.sorted), args.perm}, spare{};
   if (passes > 1) spare = {context.workspace<Key>(count), context.workspace<int32_t>(count)};
   if (passes % 2 == 0) std::swap(to, spare);
   const Key* keys = static_cast<const Key*>(args.keys);
-  const int32_t* order = nullptr;
+  const int32_t* perm = nullptr;
 
   for (int shift = 0; shift < passes * digit_bits; shift += digit_bits) {
     const Key mask = (Key{1} << lesser(digit_bits, args.bits - shift)) - 1;
@@ -50,10 +48,10 @@ void radix_sort(const SortArgs& args, const Context& context) {
     for_each_key([=](int64_t i, int32_t& counter) {
       const int32_t position = counter++;
       to.first[position] = keys[i];
-      to.second[position] = order ? order[i] : i;
+      to.second[position] = perm ? perm[i] : i;
     });
     keys = to.first;
-    order = to.second;
+    perm = to.second;
     std::swap(to, spare);
   }
 }
@@ -62,25 +60,6 @@ void radix_sort(const SortArgs& args, const Context& context) {
 
 void sort(const SortArgs& args, const Context& context) {
   args.wide ? radix_sort<uint64_t>(args, context) : radix_sort<uint32_t>(args, context);
-}
-
-void copy_indices(const CopyArgs& args, const Context& context) {
-  const int64_t length = args.length;
-  const int parts = cpu::task_count(length, 4 * kKeysPerTask, context.threads);
-  std::vector<unsigned> ends(args.count * parts);
-  cpu::parallel_for(parts, context.threads, [&](int64_t part) {
-    for (int k = 0; k < args.count; ++k) {
-      const CopiedIndex index = args.indices[k];
-      unsigned end = 0;
-      for (int64_t i = length * part / parts, last = length * (part + 1) / parts; i < last; ++i) {
-        const int64_t value = index[i];
-        index.copy[i] = value, end = greater(end, end_of(value));
-      }
-      ends[k * parts + part] = end;
-    }
-  });
-  for (size_t i = 0; i < ends.size(); ++i)
-    args.ends[i / parts] = greater(args.ends[i / parts], ends[i]);
 }
 
 void checksum(const ChecksumArgs& args, const Context& context) {
@@ -100,10 +79,6 @@ void checksum(const ChecksumArgs& args, const Context& context) {
     total += sum;
   });
   *args.result = total;
-}
-
-void add_loops(const LoopArgs& args, const Context&) {
-  for (int i = 0; i < args.count; ++i) args.write(i);
 }
 
 }  // namespace gnnlayers

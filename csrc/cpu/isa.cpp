@@ -39,6 +39,6 @@ const Isa& active_isa() {
 #define GNN_FORWARD(kernel, Args) \
   void kernel(const Args& args, const Context& context) { cpu::active_isa().kernel(args, context); }
 
-GNN_VECTORISED_KERNELS(GNN_FORWARD)
+GNN_VECTORIZED_KERNELS(GNN_FORWARD)
 
 }  // namespace gnnlayers

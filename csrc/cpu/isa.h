@@ -1,17 +1,17 @@
-// The vectorised kernels are compiled once per instruction set, each time into the namespace that
+// The vectorized kernels are compiled once per instruction set, each time into the namespace that
 // GNN_ISA names, and chosen at run time.
 #pragma once
 
 #include "common/kernels.h"
 
 // Calls X(name, arguments) for each of them.
-#define GNN_VECTORISED_KERNELS(X) \
-  X(reduce, ReduceArgs)           \
-  X(map, MapArgs)                 \
-  X(attend, AttendArgs)           \
-  X(relate, RelateArgs)           \
-  X(normalise, NormArgs)          \
-  X(typed_matmul, MatmulArgs)     \
+#define GNN_VECTORIZED_KERNELS(X) \
+  X(spmm, SpmmArgs)               \
+  X(sddmm, SddmmArgs)             \
+  X(attention, AttentionArgs)     \
+  X(rspmm, RspmmArgs)             \
+  X(layer_norm, NormArgs)         \
+  X(segment_matmul, MatmulArgs)   \
   X(weight_gradient, MatmulArgs)
 
 namespace gnnlayers::cpu {
@@ -20,7 +20,7 @@ namespace gnnlayers::cpu {
 
 struct Isa {
   const char* name;
-  GNN_VECTORISED_KERNELS(GNN_MEMBER)
+  GNN_VECTORIZED_KERNELS(GNN_MEMBER)
 };
 
 // The widest set that this processor has, or a narrower one named by GNNLAYERS_CPU_ISA.
@@ -30,8 +30,8 @@ const Isa& active_isa();
 #define GNN_ADDRESS(kernel, Args) kernel,
 #define GNN_DECLARE_ISA(isa)                                         \
   namespace isa {                                                    \
-  GNN_VECTORISED_KERNELS(GNN_DECLARE)                                \
-  constexpr Isa kKernels{#isa, GNN_VECTORISED_KERNELS(GNN_ADDRESS)}; \
+  GNN_VECTORIZED_KERNELS(GNN_DECLARE)                                \
+  constexpr Isa kKernels{#isa, GNN_VECTORIZED_KERNELS(GNN_ADDRESS)}; \
   }
 
 GNN_DECLARE_ISA(baseline)

@@ -17,7 +17,7 @@ GNN_INLINE A mean_of(int width, Term term) {
 }
 
 template <class T>
-__attribute__((flatten)) void normalise_part(const NormArgs args, int part) {
+__attribute__((flatten)) void normalize_part(const NormArgs args, int part) {
   using A = Accumulator<T>;
   const int width = args.width;
   const A *scale = static_cast<const A*>(args.scale), *shift = static_cast<const A*>(args.shift);
@@ -56,12 +56,12 @@ __attribute__((flatten)) void normalise_part(const NormArgs args, int part) {
 
 }  // namespace
 
-void normalise(const NormArgs& args, const Context& context) {
+void layer_norm(const NormArgs& args, const Context& context) {
   const int threads =
       task_count(int64_t{args.rows} * args.width, kElementsPerTask, context.threads);
   dispatch_dtype(args.dtype, [&](auto element) {
     parallel_for(args.parts, threads,
-                 [&](int part) { normalise_part<decltype(element)>(args, part); });
+                 [&](int part) { normalize_part<decltype(element)>(args, part); });
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/group.h"
+#include "common/csr.h"
 
 namespace gnnlayers::cpu {
 
@@ -26,14 +26,13 @@ GNN_INLINE int task_count(int64_t work, int64_t grain, int64_t most) {
   return clamped<int64_t>(work / grain, 1, most);
 }
 
-// The first group of `task`, when an edge and a group each cost one unit.
-GNN_INLINE int first_group(const Grouping& grouping, int64_t task, int tasks) {
-  const int64_t target =
-      (int64_t{grouping.offsets[grouping.groups]} + grouping.groups) * task / tasks;
+// The first row of `task`, when an edge and a row each cost one unit.
+GNN_INLINE int first_row(const Csr& csr, int64_t task, int tasks) {
+  const int64_t target = (int64_t{csr.rowptr[csr.rows]} + csr.rows) * task / tasks;
   int low = 0;
-  for (int high = grouping.groups; low < high;) {
+  for (int high = csr.rows; low < high;) {
     const int middle = low + (high - low) / 2;
-    if (int64_t{grouping.offsets[middle]} + middle < target) {
+    if (int64_t{csr.rowptr[middle]} + middle < target) {
       low = middle + 1;
     } else {
       high = middle;

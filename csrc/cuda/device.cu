@@ -7,7 +7,9 @@
 namespace gnnlayers::cuda {
 namespace {
 
-std::atomic<int64_t> sync_count{0};
+std::atomic<int64_t> sync_count{0}, next_ticket{kMostSorts};
+std::atomic<const volatile Report*> reported{nullptr};
+std::atomic<cudaEvent_t> checks[kReports];
 
 __global__ void probe() {}
 
@@ -28,6 +30,18 @@ void read_back(void* host, const void* device, size_t bytes, const Context& cont
 }
 
 int64_t syncs() { return sync_count; }
+
+int64_t new_ticket(const Report* reports) {
+  reported = reports;
+  return next_ticket.fetch_add(kMostSorts);
+}
+
+void record_check(int64_t ticket, const Context& context) {
+  cudaEvent_t event;  // a new one, since an event belongs to a context
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  if (cudaEvent_t unread = checks[ticket % kReports].exchange(event)) cudaEventDestroy(unread);
+  check(cudaEventRecord(event, stream_of(context)));
+}
 
 std::string build() {
   return cuda_version(CUDART_VERSION) + ", CUTLASS " + dotted(CUTLASS_MAJOR, CUTLASS_MINOR) +
@@ -59,3 +73,23 @@ std::string why_unserved(int device) {
 }
 
 }  // namespace gnnlayers::cuda
+
+namespace gnnlayers {
+
+bool is_in_range(int64_t ticket) {
+  using namespace cuda;
+  const auto is_recent = [=] { return next_ticket - ticket <= kReports; };
+  cudaEvent_t event = is_recent() ? checks[ticket % kReports].exchange(nullptr) : nullptr;
+  if (!event) return false;
+  ++sync_count;
+  const cudaError_t status = cudaEventSynchronize(event);
+  cudaEventDestroy(event);
+  check(status);
+  return reported.load()[ticket % kReports].out_of_range != ticket && is_recent();
+}
+
+bool is_unsplit(int64_t ticket) {
+  return ticket > 0 && cuda::reported.load()[ticket % kReports].unsplit == ticket;
+}
+
+}  // namespace gnnlayers

@@ -1,8 +1,10 @@
-// What the CUDA module says about itself and about a device.
+// What the CUDA module says about itself, and all that the host learns from a device.
 #pragma once
 
 #include <cstdint>
 #include <string>
+
+#include "common/kernels.h"
 
 namespace gnnlayers::cuda {
 
@@ -14,5 +16,11 @@ std::string why_unserved(int device);
 
 // How often the core has waited for a GPU in this process.
 int64_t syncs();
+
+// The first of kMostSorts tickets that no build has had.
+int64_t new_ticket(const Report* reports);
+
+// Marks the point in the stream that `is_in_range` waits for.
+void record_check(int64_t ticket, const Context& context);
 
 }  // namespace gnnlayers::cuda

@@ -1,7 +1,7 @@
 // The columns that a lane holds in registers, for code that is shared with the CPU.
 #pragma once
 
-#include "cuda/runtime.cuh"
+#include "cuda/warp.cuh"
 
 namespace gnnlayers::cuda {
 
@@ -59,9 +59,9 @@ struct Lane {
   __device__ static Word root(Word word) { return sqrt(word); }
 };
 
-// The sum over a team of 2^bits neighbouring lanes, in each of them.
+// The sum over a sub-warp of 2^bits neighboring lanes, in each of them.
 template <class A>
-__device__ A team_sum(A value, int bits) {
+__device__ A subwarp_sum(A value, int bits) {
 #pragma unroll
   for (int gap = 1; gap < kWarp; gap *= 2) {
     if (gap < 1 << bits) value += __shfl_xor_sync(kAllLanes, value, gap);

@@ -1,25 +1,15 @@
-// Evaluates the edges' messages for the reduce and map kernels. A team is a power-of-two number of
-// neighbouring lanes. Each lane finds the rows of one edge; the team then reads those edges a few
-// at a time, each lane its Span of them. Reading is collective: the whole warp has to take part.
+// Evaluates the edges' messages for SpMM and SDDMM, each lane its Span of them. Reading is
+// collective: the whole warp has to take part.
 #pragma once
 
-#include "common/edges.h"
+#include "common/messages.h"
+#include "cuda/row_loop.cuh"
 #include "cuda/spans.cuh"
 
 namespace gnnlayers::cuda {
 
 // Any combine, chosen at run time. Only the ones that layers spend their time in get own kernels.
 struct AnyCombine {};
-
-// The edges that lanes `first`, `first + 1`, ... of a team have found.
-struct Finders {
-  int first, team;
-
-  template <class Word>
-  __device__ Word get(int e, Word word) const {
-    return __shfl_sync(kAllLanes, word, first + e, team);
-  }
-};
 
 // A lane's columns of an operand. These kernels are bound by their instructions, so finding a row
 // has to be a single multiply-add.
@@ -50,7 +40,7 @@ __device__ inline int unchecked_row(const Operand& operand, int position) {
 }
 
 __device__ inline bool has_row(const Operand& operand, int row) {
-  return static_cast<unsigned>(row) < static_cast<unsigned>(operand.rows);
+  return is_below(row, operand.rows);
 }
 
 // What a kernel is compiled to take. Leaving the rest out frees registers for more resident warps.
@@ -98,7 +88,7 @@ struct MessageReader {
       const auto apply = [&](auto combine) {
 #pragma unroll
         for (int v = 0; v < V; ++v) {
-          values.at[v] = combine(static_cast<A>(lhs[e].at[v]), static_cast<A>(rhs[e].at[v]));
+          values.at[v] = combine.of(static_cast<A>(lhs[e].at[v]), static_cast<A>(rhs[e].at[v]));
         }
       };
       if constexpr (std::is_same_v<Combine, AnyCombine>) {
@@ -143,33 +133,34 @@ struct MessageReader {
   }
 };
 
-// A gate's message is read for each edge, or is a copy of the group's own row, which is read once.
-enum class Gating { kNone, kPerEdge, kPerGroup };
+// A backward mask's message is read for each edge, or is a copy of the target's own features, which
+// is read once.
+enum class Masking { kNone, kPerEdge, kPerRow };
 
-// A message behind the mask and the gate, N edges at a time.
-template <class T, class SpanType, class Combine, Gating kGating, Extras kExtras = Extras::kAll,
-          int N = kGating == Gating::kPerEdge ? 2 : 4>
+// A message behind the mask and the backward mask, N edges at a time.
+template <class T, class SpanType, class Combine, Masking kMasking, Extras kExtras = Extras::kAll,
+          int N = kMasking == Masking::kPerEdge ? 2 : 4>
 class EdgeReader {
  public:
   using Element = T;
   using Span = SpanType;
   using A = Accumulator<T>;
-  using Shallow = EdgeReader<T, Span, Combine, kGating, kExtras, 2>;
+  using Shallow = EdgeReader<T, Span, Combine, kMasking, kExtras, 2>;
   template <Extras kFewer>
-  using With = EdgeReader<T, Span, Combine, kGating, kFewer, N>;
+  using With = EdgeReader<T, Span, Combine, kMasking, kFewer, N>;
   static constexpr int kWidth = Span::kWidth, kInFlight = N;
-  static constexpr bool kGated = kGating != Gating::kNone, kRivals = kGating == Gating::kPerEdge;
+  static constexpr bool kMasked = kMasking != Masking::kNone,
+                        kRivals = kMasking == Masking::kPerEdge;
   static constexpr bool kCopies = std::is_same_v<Combine, Copy>;
-  static constexpr bool kBare = kExtras == Extras::kNone;
-  static constexpr int kOperands = (kCopies ? 1 : 2) * (1 + kRivals) + kGated;
+  static constexpr bool kPlain = kExtras == Extras::kNone;
+  static constexpr int kOperands = (kCopies ? 1 : 2) * (1 + kRivals) + kMasked;
 
  private:
   static constexpr int V = kWidth;
   using Reader = MessageReader<T, Span, Combine, kExtras, kInFlight>;
 
  public:
-  // Until `fetch`, an edge that counts for nothing. `fetch` waits for no load, so a caller can run
-  // it ahead of `check`.
+  // As `row_loop` takes them. Until `fetch`, an edge that counts for nothing.
   struct Rows {
     typename Reader::Rows message, rival;
     int extreme = -1, mask = -1;
@@ -177,14 +168,14 @@ class EdgeReader {
     __device__ void fetch(const EdgeTerms& terms, int position) {
       message.fetch(terms.message, position);
       if constexpr (kExtras == Extras::kAll) mask = unchecked_row(terms.mask, position);
-      if constexpr (kRivals) rival.fetch(terms.gate.message, position);
-      if constexpr (kGated) extreme = unchecked_row(terms.gate.extreme, position);
+      if constexpr (kRivals) rival.fetch(terms.backward.message, position);
+      if constexpr (kMasked) extreme = unchecked_row(terms.backward.extreme, position);
     }
 
     __device__ void check(const EdgeTerms& terms, bool counts = true) {
       counts &= message.check(terms.message);
-      if constexpr (kRivals) counts &= rival.check(terms.gate.message);
-      if constexpr (kGated) counts &= has_row(terms.gate.extreme, extreme);
+      if constexpr (kRivals) counts &= rival.check(terms.backward.message);
+      if constexpr (kMasked) counts &= has_row(terms.backward.extreme, extreme);
       if (kExtras == Extras::kAll && terms.mask.data) {
         counts &= has_row(terms.mask, mask) && __ldg(terms.mask.at<uint8_t>(mask, 0, 0));
       }
@@ -200,56 +191,70 @@ class EdgeReader {
     // Calls use(v, weight, value) for each column of an edge that counts.
     template <class Use>
     __device__ void evaluate(const EdgeTerms& terms, int e, Use use) const {
-      const Pack<A, V> values = message.unweighted(terms.message, e);
-      Pack<A, V> rivals;
-      if constexpr (kGated) rivals = rival.unweighted(terms.gate.message, e);
+      Pack<A, V> values = message.unweighted(terms.message, e);
+      if constexpr (kMasked) apply(terms.backward, e, values);
+#pragma unroll
+      for (int v = 0; v < V; ++v) use(v, kMasked ? A(1) : message.weight[e], values.at[v]);
+    }
+
+    // Leaves the weighted values behind the backward mask. Copies come here only with an extreme.
+    __device__ void apply(const BackwardMask& backward, int e, Pack<A, V>& values) const {
+#pragma unroll
+      for (A& value : values.at) value *= message.weight[e];
+      if constexpr (!kCopies) {
+        if (backward.derivative != Derivative::kNone) {
+          backward.dispatch_derivative([&](auto derive) {
+#pragma unroll
+            for (int v = 0; v < V; ++v) {
+              values.at[v] = derive(values.at[v], static_cast<A>(rival.lhs[e].at[v]),
+                                    static_cast<A>(rival.rhs[e].at[v]));
+            }
+          });
+        }
+        if (!backward.extreme.data) return;
+      }
+      const Pack<A, V> rivals = rival.unweighted(backward.message, e);
 #pragma unroll
       for (int v = 0; v < V; ++v) {
-        if constexpr (kGated) {
-          const A stored = static_cast<A>(extreme[e].at[v]);
-          const bool open = kCopies ? Gate::ties<T>(rival.weight[e] * rivals.at[v], stored)
-                                    : terms.gate.passes<T>(rival.weight[e], rivals.at[v], stored);
-          use(v, A(1), open ? message.weight[e] * values.at[v] : A(0));
-        } else {
-          use(v, message.weight[e], values.at[v]);
-        }
+        const A stored = static_cast<A>(extreme[e].at[v]);
+        if (!BackwardMask::ties<T>(rival.weight[e] * rivals.at[v], stored)) values.at[v] = 0;
       }
     }
   };
 
-  __device__ EdgeReader(const EdgeTerms& terms, Column<Span> column, int group = -1)
+  __device__ EdgeReader(const EdgeTerms& terms, Column<Span> column, int row = -1)
       : message_(terms.message, column),
-        rival_(terms.gate.message, column),
-        extreme_(terms.gate.extreme, column) {
-    const Operand& own = terms.gate.message.lhs;
-    if (kGating == Gating::kPerGroup && has_row(own, group)) own_ = rival_.lhs.load(own, group);
+        rival_(terms.backward.message, column),
+        extreme_(terms.backward.extreme, column) {
+    const Operand& own = terms.backward.message.lhs;
+    if (kMasking == Masking::kPerRow && has_row(own, row)) own_ = rival_.lhs.load(own, row);
   }
 
   __device__ Values read(const EdgeTerms& terms, const Rows& rows, Finders finders) const {
-    const Gate& gate = terms.gate;
+    const BackwardMask& backward = terms.backward;
     Values values;
 #pragma unroll
     for (int e = 0; e < kInFlight; ++e) {
       const int row = finders.get(e, rows.message.lhs);
       const bool counts = values.counts[e] = row >= 0;
       message_.load(terms.message, rows.message, finders, e, row, counts, values.message);
-      if constexpr (kGated) {
+      if constexpr (kMasked) {
         if constexpr (kRivals) {
           const int rival = finders.get(e, rows.rival.lhs);
-          rival_.load(gate.message, rows.rival, finders, e, rival, counts, values.rival);
+          rival_.load(backward.message, rows.rival, finders, e, rival, counts, values.rival);
         } else {
           values.rival.lhs[e] = own_, values.rival.weight[e] = 1;
         }
         const int extreme = finders.get(e, rows.extreme);
-        if (counts && (kCopies || gate.extreme.data)) {
-          values.extreme[e] = extreme_.load(gate.extreme, extreme);
+        if (counts && (kCopies || backward.extreme.data)) {
+          values.extreme[e] = extreme_.load(backward.extreme, extreme);
         }
       }
     }
     // Last, so that the loads above do not wait for the finders' weights.
     message_.weigh(terms.message, rows.message, finders, values.counts, values.message);
     if constexpr (kRivals) {
-      rival_.weigh(gate.message, rows.rival, finders, values.counts, values.rival);
+      rival_.weigh(backward.message, rows.rival, finders, values.counts, values.rival);
     }
     return values;
   }
@@ -269,56 +274,10 @@ constexpr int resident_blocks_for(int bytes) {
   constexpr bool kOne = Reader::kWidth == 1;
   constexpr int kPack = kOne ? divide_up(sizeof(typename Reader::Element), 4) : 4;  // registers
   const bool wide = sizeof(typename Reader::A) == 8 || Reader::kWidth == 8;
-  const int registers = (wide ? 50 : 36) + 4 * !Reader::kCopies + 8 * Reader::kGated +
+  const int registers = (wide ? 50 : 36) + 4 * !Reader::kCopies + 8 * Reader::kMasked +
                         Reader::kOperands * (Reader::kInFlight * kPack + 2) + bytes / 4 +
-                        8 * !(kPacked || kOne) - 10 * Reader::kBare;
+                        8 * !(kPacked || kOne) - 10 * Reader::kPlain;
   return registers <= 48 ? 5 : registers <= 64 ? 4 : registers <= 80 ? 3 : 2;
-}
-
-template <class T>
-bool loads_vectors(const Operand& operand) {
-  return !operand.data || (operand.inner_stride == 1 && operand.row_bytes % 16 == 0 &&
-                           vector_aligned<T>(operand.data, operand.outer_stride));
-}
-
-template <class Type>
-struct Tag {
-  using type = Type;
-};
-
-// Calls body with the Tag of the EdgeReader that fits `terms` and, if present, `extra`. Copies
-// behind a gate get a kernel with kQuickGate, if `quick_gate` allows it. With kNarrowToo, so do
-// rows that leave each lane one column.
-template <class T, Gating kQuickGate, bool kNarrowToo, class Body>
-void dispatch_reader(const EdgeTerms& terms, const Operand& extra, bool quick_gate, Body body) {
-  bool vectors = terms.inner % kVector<T> == 0;
-  for (const Operand* operand : {&terms.message.lhs, &terms.message.rhs, &terms.gate.message.lhs,
-                                 &terms.gate.message.rhs, &terms.gate.extreme, &extra}) {
-    vectors &= loads_vectors<T>(*operand);
-  }
-  const bool copies = terms.message.combine == CombineKind::kCopy &&
-                      terms.gate.message.combine == CombineKind::kCopy;
-  const auto with_span = [&](auto tag) {
-    using Span = typename decltype(tag)::type;
-    if (terms.gate.present()) {
-      if constexpr (Span::kPacked) {
-        if (copies && quick_gate) return body(Tag<EdgeReader<T, Span, Copy, kQuickGate>>{});
-      }
-      return body(Tag<EdgeReader<T, Span, AnyCombine, Gating::kPerEdge>>{});
-    }
-    if (copies) return body(Tag<EdgeReader<T, Span, Copy, Gating::kNone>>{});
-    if constexpr (Span::kPacked) {
-      if (terms.message.combine == CombineKind::kMul) {
-        return body(Tag<EdgeReader<T, Span, Mul, Gating::kNone>>{});
-      }
-    }
-    return body(Tag<EdgeReader<T, Span, AnyCombine, Gating::kNone>>{});
-  };
-  if constexpr (kNarrowToo) {
-    if (!vectors && terms.inner <= kLeastLine) return with_span(Tag<Spread<1>>{});
-  }
-  vectors ? with_span(Tag<Packed<kVector<T>>>{})
-          : with_span(Tag<Spread<kVector<Accumulator<T>>>>{});
 }
 
 }  // namespace gnnlayers::cuda

@@ -1,8 +1,8 @@
-// The norm kernel. A block owns one part of the rows, a team one row at a time, and a lane four
+// The norm kernel. A block owns one part of the rows, a sub-warp one row at a time, and a lane four
 // columns.
 #include "common/kernels.h"
 #include "cuda/lanes.cuh"
-#include "cuda/slabs.cuh"
+#include "cuda/tiles.cuh"
 
 namespace gnnlayers {
 namespace cuda {
@@ -24,9 +24,9 @@ __device__ Pack<A, V> read(const void* data, int64_t at, int count, bool whole) 
   return values;
 }
 
-template <class T, bool kGradient>
+template <class T, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
-    normalise_part(const __grid_constant__ NormArgs args, int bits, bool whole) {
+    normalize_part(const __grid_constant__ NormArgs args, int bits, bool whole) {
   using A = Accumulator<T>;
   const int column = (threadIdx.x & ((1 << bits) - 1)) * V, last = args.first_row(blockIdx.x + 1);
   const auto scale = read<A>(args.scale, column, args.width - column, false);
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
     A sum = 0;
 #pragma unroll
     for (int v = 0; v < V; ++v) sum += term(v);
-    return team_sum(sum, bits) * share;
+    return subwarp_sum(sum, bits) * share;
   };
 
   A sums[2][V] = {};
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
     const int row = first + (threadIdx.x >> bits), count = row < last ? args.width - column : 0;
     const int64_t at = int64_t{row} * args.width + column;
     Pack<A, V> x = read<T>(args.x, at, count, whole), grad;
-    if constexpr (kGradient) grad = read<T>(args.upstream, at, count, whole);
+    if constexpr (kBackward) grad = read<T>(args.upstream, at, count, whole);
     const A mean = mean_of([&](int v) { return x.at[v]; });
     const A variance = mean_of([&](int v) {
       x.at[v] = v < count ? x.at[v] - mean : 0;
@@ -56,12 +56,12 @@ __global__ void __launch_bounds__(kThreads)
     for (int v = 0; v < V; ++v) {
       x.at[v] = v < count ? x.at[v] * gain : 0;
       const A result = x.at[v] * scale.at[v] + shift.at[v];
-      const A passed = args.passed(result, kGradient ? grad.at[v] : result);
+      const A passed = args.passed(result, kBackward ? grad.at[v] : result);
       out.at[v] = static_cast<T>(passed);
       sums[0][v] += passed * x.at[v], sums[1][v] += passed;
       grad.at[v] = passed * scale.at[v];
     }
-    if constexpr (kGradient) {
+    if constexpr (kBackward) {
       const A level = mean_of([&](int v) { return grad.at[v]; });
       const A tilt = mean_of([&](int v) { return grad.at[v] * x.at[v]; });
 #pragma unroll
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  if constexpr (kGradient) {
+  if constexpr (kBackward) {
     __shared__ A shared[2][kThreads * V];
 #pragma unroll
     for (int v = 0; v < V; ++v) {
@@ -96,15 +96,15 @@ static_assert(kThreads == 2 * kWidestNorm, "a thread finishes one of the sums");
 }  // namespace
 }  // namespace cuda
 
-void normalise(const NormArgs& args, const Context& context) {
+void layer_norm(const NormArgs& args, const Context& context) {
   using namespace cuda;
   enter(context);
   dispatch_dtype(args.dtype, [&](auto element) {
     using T = decltype(element);
     const bool whole =
         args.width % V == 0 && vector_aligned<T>(args.x) && vector_aligned<T>(args.upstream);
-    launch(args.sums ? normalise_part<T, true> : normalise_part<T, false>, {args.parts}, context,
-           args, team_bits(divide_up(args.width, V)), whole);
+    launch(args.sums ? normalize_part<T, true> : normalize_part<T, false>, {args.parts}, context,
+           args, subwarp_bits(divide_up(args.width, V)), whole);
   });
 }
 

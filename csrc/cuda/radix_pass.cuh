@@ -37,7 +37,7 @@ class RadixPass {
       : shared_(shared), counters_(counters), count_(count), first_(first), bits_(bits) {}
 
   // Calls store(sorted position, key_of(position), its Values), such that a warp's stores are
-  // neighbours.
+  // neighbors.
   template <class KeyOf, class Store>
   __device__ void run(KeyOf key_of, Carried carried, Store store) {
     const int64_t tiles = divide_up(count_, kTile);

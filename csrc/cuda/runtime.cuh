@@ -10,13 +10,10 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/base.h"
+#include "common/context.h"
+#include "cuda/warp.cuh"
 
 namespace gnnlayers::cuda {
-
-constexpr int kWarp = 32;
-constexpr unsigned kAllLanes = 0xffffffff;
-constexpr int kThreads = 256;  // of a block, where a kernel has no reason to choose
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -38,7 +35,7 @@ inline cudaStream_t stream_of(const Context& context) {
   return static_cast<cudaStream_t>(context.stream);
 }
 
-// Waits for the stream, and copies to the host. It is the core's only way to do either, so that
+// Waits for the stream, and copies to the host. The core waits only in device.cu, so that
 // `syncs()` counts what torch's sync debug mode cannot see.
 void read_back(void* host, const void* device, size_t bytes, const Context& context);
 
@@ -51,19 +48,6 @@ struct Grid {
 
 // One thread for each of `count` things.
 inline Grid threads_for(int64_t count) { return {divide_up(count, kThreads)}; }
-
-__device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
-
-__device__ inline void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-// What lies so many bytes, a multiple of 16, into the block's shared memory.
-template <class Held>
-__device__ Held* shared_at(int offset) {
-  extern __shared__ uint4 shared_memory[];
-  return reinterpret_cast<Held*>(shared_memory + offset / 16);
-}
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, const Context& context,
@@ -107,15 +91,6 @@ void dispatch_dtype(DType dtype, Body body) {
       return body(double{});
   }
 }
-
-// Elements that move as one word of up to 16 bytes.
-template <class T, int kSize>
-struct alignas(lesser<int>(sizeof(T) * kSize, 16)) Pack {
-  T at[kSize];
-};
-
-template <class T>
-constexpr int kVector = 16 / sizeof(T);
 
 // Whether `data` and every multiple of the given element counts are on 16-byte boundaries.
 template <class T, class... Counts>

@@ -1,4 +1,4 @@
-// Which V columns of a row a lane of the reduce and map kernels holds. A line is 2^line_bits lanes
+// Which V columns of a row a lane of SpMM and SDDMM holds. A line is 2^line_bits lanes
 // that share a stretch of one outer index.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace gnnlayers::cuda {
 
-// Neighbours, which move as one word.
+// Neighbors, which move as one word.
 template <int V>
 struct Packed {
   static constexpr int kWidth = V;
@@ -86,8 +86,8 @@ class Spread {
   int gap_, count_;
 };
 
-// A lane's place in a row. A lane beyond the last column still finds edges for its team, and reads
-// the first.
+// A lane's place in a row. A lane beyond the last column still finds edges for its sub-warp, and
+// reads the first.
 template <class Span>
 struct Column {
   bool inside;

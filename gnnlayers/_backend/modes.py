@@ -9,8 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.utils.module_tracker import ModuleTracker
 
 Built = TypeVar("Built")
@@ -23,16 +22,18 @@ PLAIN_OR_TRACED = PLAIN + TRACED
 has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 untracked_view = torch.ops.aten._unsafe_view.default
+below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast = torch._C._is_any_autocast_enabled
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-_stream_is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
+stream_is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 # Bound once, since every call asks these several times.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _functorch = torch._C._functorch
+_WORLD = torch.distributed.distributed_c10d._world if torch.distributed.is_available() else None
 _module = torch.nn.modules.module
 _GLOBAL_HOOKS = (
     _module._global_forward_pre_hooks,
@@ -43,7 +44,7 @@ _GLOBAL_HOOKS = (
 
 
 def is_traced() -> bool:
-    """Whether something records or intercepts ops, to which a bare kernel call is invisible."""
+    """Whether something records or intercepts ops, to which a direct kernel call is invisible."""
     return is_compiling() or _dispatch_modes() > 0 or _jit_trace() is not None
 
 
@@ -53,9 +54,11 @@ def is_transformed() -> bool:
 
 
 def is_eager() -> bool:
-    """Neither traced nor transformed. Spelled out, since every call asks it several times."""
+    """Neither traced nor transformed. Spelled out, since every call asks it several times.
+
+    A compiler that is not Dynamo traces under a dispatch mode."""
     return not (
-        is_compiling()
+        is_dynamo_compiling()
         or _dispatch_modes() > 0
         or _jit_trace() is not None
         or _functorch_is_active()
@@ -87,13 +90,13 @@ def why_only_torch() -> str | None:
 
 
 def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _WORLD is not None and _WORLD._default_pg is not None
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Its own, or those of all modules. The ones by which `FlopCounterMode` learns the modules'
-    names are left out, so that it counts what runs without it."""
-    if module._forward_pre_hooks or module._forward_hooks:
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a call runs more than its class's `forward`. The hooks by which `FlopCounterMode`
+    learns the modules' names are left out, so that it counts what runs without it."""
+    if module._forward_pre_hooks or module._forward_hooks or "forward" in module.__dict__:
         return True
     if module._backward_pre_hooks or module._backward_hooks:
         return True
@@ -112,25 +115,16 @@ def is_for_speed() -> bool:
 
 def may_reach(size: int, bound: int) -> bool:
     """`size >= bound`, which a dynamic size is taken to be, so that no guard recompiles."""
-    return not statically_known_true(size < bound) if is_compiling() else size >= bound
+    return (size < bound) is not True
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and _stream_is_capturing()
-
-
-def lasting_stream(device: torch.device) -> int | None:
-    """The stream on which what is built for `device` now may be kept; None if it may not."""
-    if not is_eager():
-        return None
-    if device.type != "cuda":
-        return 0
-    return None if _stream_is_capturing() else current_stream(device.index)
+    return device.type == "cuda" and stream_is_capturing()
 
 
 def _has_values(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and (
-        not _stream_is_capturing() if tensor.is_cuda else not tensor.is_meta
+        not stream_is_capturing() if tensor.is_cuda else not tensor.is_meta
     )
 
 
@@ -163,7 +157,7 @@ def can_keep(tensor: Tensor) -> bool:
 
 def outside_inference(build: Callable[[], Built]) -> Built:
     """`build()`, such that what is kept while validating can serve training too."""
-    if is_compiling() or not torch.is_inference_mode_enabled():
+    if is_dynamo_compiling() or not torch.is_inference_mode_enabled() or is_compiling():
         return build()
     with torch.inference_mode(False), torch.no_grad():
         return build()
@@ -174,10 +168,11 @@ def read(tensor: Tensor) -> list[int]:
     return [int(v) for v in tensor] if _functorch_is_active() else tensor.tolist()
 
 
-def allows_tf32() -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+def allows_tf32(like: Tensor) -> bool:
+    precision = torch._C._get_fp32_precision_getter
+    return like.dtype is torch.float32 and precision("cuda", "matmul") == "tf32"
 
 
-def bare_apply(function: Any) -> Any:
+def direct_apply(function: Any) -> Any:
     """An `autograd.Function`'s `apply`, without the preamble that serves torch.func."""
     return super(torch.autograd.Function, function).apply

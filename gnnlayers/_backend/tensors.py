@@ -1,7 +1,7 @@
-"""Tensors whose memory is not their value, which a kernel therefore cannot read as they are.
+"""Which tensors a kernel can read, and in what type it sums them.
 
-Torch keeps a negation or a gradient of zeros as a flag, and a sparse, batched or wrapped tensor
-has no memory of its own.
+Some tensors' memory is not their value. Torch keeps a negation or a gradient of zeros as a
+flag, and a sparse, batched or wrapped tensor has no memory of its own.
 """
 
 from collections.abc import Iterable
@@ -12,6 +12,26 @@ from torch import Tensor
 
 from gnnlayers._backend import modes
 from gnnlayers._backend.modes import PLAIN, has_storage, is_lazy_zero
+
+# Numbered as the core's DType is.
+FLOATS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, whose dispatch a small graph's call cannot spare when it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    """Whether any of them does."""
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def are_readable(tensors: Iterable[Tensor | None]) -> bool:
@@ -60,6 +80,13 @@ def dense(value: Any) -> Any:
     """A sparse tensor with its zeros written out; anything else as it is."""
     is_sparse = isinstance(value, Tensor) and value.layout != torch.strided
     return value.to_dense() if is_sparse else value
+
+
+def written_out(tensor: Tensor | None) -> Tensor | None:
+    """Without a lazy sign or zero. Torch's dispatcher sees to that, but not in every list."""
+    if tensor is not None and is_lazy_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor if tensor is None else tensor.resolve_neg()
 
 
 def unwrapped(index: Tensor) -> Tensor:

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gnnlayers import nn
-from gnnlayers.graph import Graph
-from gnnlayers.graph._arguments import typed_graph
-from gnnlayers.ops._checks import as_factor, check_float
-from gnnlayers.ops._relate import Relations
-from gnnlayers.ops.relational import as_torchdrug
+from gnnlayers._backend import as_factor, check_float
+from gnnlayers._primitives import torchdrug_rspmm
+from gnnlayers.graph import Graph, typed_csr
 
 __all__ = ["GeneralizedRelationalConv", "generalized_rspmm"]
 
@@ -68,9 +66,8 @@ def generalized_rspmm(
     """
     rows = as_factor("input", input, (None, None))
     relation = as_factor("relation", relation, (None, rows.shape[1]), input)
-    size = rows.shape[0], rows.shape[0]
-    graph = typed_graph("edge_index", edge_index, edge_type, size, relation.shape[0], rows.device)
-    relations = Relations(*graph, reverse=True)
+    given = edge_index, edge_type, (rows.shape[0], rows.shape[0]), relation.shape[0], rows.device
+    adj = typed_csr("edge_index", *given, "input", reverse=True)
     if edge_weight is not None:
-        check_float("edge_weight", edge_weight, (relations.num_edges,), rows.device)
-    return as_torchdrug(relations, relation, rows, edge_weight, sum, mul)
+        check_float("edge_weight", edge_weight, (adj.num_edges,), rows.device)
+    return torchdrug_rspmm(adj, relation, rows, edge_weight, sum, mul)

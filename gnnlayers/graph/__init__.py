@@ -1,6 +1,26 @@
-"""`Graph`, its groupings, and the cache that plain index tensors go through."""
+"""`Graph`, and the cache that plain index tensors go through.
 
-from gnnlayers.graph._cache import clear_cache, set_cache_enabled
-from gnnlayers.graph.graph import Graph
+`__all__` is public. The other names are for the rest of the library.
+"""
+
+from gnnlayers.graph._arguments import as_csr, index_csr, sampled_csr, stated_size, typed_csr
+from gnnlayers.graph._cache import cached, clear_cache, set_cache_enabled
+from gnnlayers.graph._ptr import CheckPtr, checked_ptr, segments
+from gnnlayers.graph._ranges import as_ids, check_inferred, value_ranges
+from gnnlayers.graph._sparse import as_matrix, index_tensors, pattern_of
+from gnnlayers.graph._stray import has_stray_ids, renumbered, restored
+from gnnlayers.graph.build_csr import Arrays, BuildCSR, checked_index, count_below, sort
+from gnnlayers.graph.csr import CSR, EDGE, RELATION, SOURCE, TARGET
+from gnnlayers.graph.graph import Graph, graph_of
+from gnnlayers.graph.hetero import Block, joined_csr
+from gnnlayers.graph.pairs import (
+    find_pairs,
+    pair_keys,
+    pair_nodes,
+    pair_shares,
+    pairs_at,
+    with_all_pairs,
+    with_pairs,
+)
 
 __all__ = ["Graph", "clear_cache", "set_cache_enabled"]

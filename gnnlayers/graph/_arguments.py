@@ -1,30 +1,18 @@
-"""Turns the index arguments of ops and layers into checked, grouped ones, through the cache."""
+"""Turns the index arguments of ops and layers into CSRs, through the cache."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import modes
-from gnnlayers._backend.kernels import Grouping
-from gnnlayers.graph import _checks
+from gnnlayers._backend import check_index, modes
 from gnnlayers.graph._cache import cached
-from gnnlayers.graph._group import count_below, group, group_sorted
-from gnnlayers.graph._groupings import Edges, Groupings
-from gnnlayers.graph.graph import Graph
+from gnnlayers.graph._ptr import expand_ptr
+from gnnlayers.graph._ranges import OutOfRangeError
+from gnnlayers.graph.csr import CSR, ENDS
+from gnnlayers.graph.graph import Graph, checked_edges
 
-
-def _group_index(index: Tensor, name: str, bound: int) -> tuple[Tensor, Tensor, Grouping]:
-    index = _checks.checked_index(index.reshape(-1), name, bound)
-    return index, *group(index, bound)
-
-
-def grouped_index(
-    name: str, index: Any, shape: tuple[int | None, ...], bound: int, device: torch.device
-) -> tuple[Tensor, Tensor, Grouping]:
-    """A flat int32 copy of an index into `bound` rows, sorted too, and its grouping."""
-    _checks.check_index(name, index, shape, device)
-    return cached(_group_index, [index], name, bound, device=device, owners=_owners([index]))
+Size = tuple[int | None, int | None]  # of row 0 and of row 1
 
 
 def _owners(indices: list[Tensor | None]) -> list[Any] | None:
@@ -41,87 +29,31 @@ def _owners(indices: list[Tensor | None]) -> list[Any] | None:
     return owners
 
 
-def _sample(left: Tensor | None, right: Tensor | None, *rows: int) -> Groupings:
-    indices: dict[str, Tensor] = {}
-    sizes = {}
-    for name, index, size in (("left_index", left, rows[0]), ("right_index", right, rows[1])):
-        if index is not None:
-            side = "target" if indices else "source"
-            indices[side], sizes[side] = _checks.checked_index(index, name, size), size
-    return Groupings(indices, sizes)
+def _of_index(index: Tensor, name: str, rows: int) -> CSR:
+    return CSR.checked({"target": index.reshape(-1)}, {"target": rows}, [name], sorts=1).check()
 
 
-def sampled_indices(indices: list[Tensor | None], rows: list[int]) -> Groupings:
-    """`left_index` and `right_index`, or the one that is given, as "source" and "target"."""
-    device = next(iter([index.device for index in indices if index is not None]))
-    return cached(_sample, indices, *rows, device=device, owners=_owners(indices)).for_call()
+def index_csr(
+    name: str, index: Any, shape: tuple[int | None, ...], rows: int, device: torch.device
+) -> CSR:
+    """The elements of an index, as edges to the rows that they name."""
+    check_index(name, index, shape, device)
+    return cached(_of_index, [index], name, rows, device=device, owners=_owners([index]))
 
 
-def _segments(ptr: Tensor, name: str, rows: int, device: torch.device) -> Edges:
-    count, on_host = ptr.shape[0] - 1, ptr.is_cpu
-    ptr = _checks.checked_ptr(name, ptr, count, rows, device, of=name)
-    segment = _segment_of_rows(ptr, rows)
-    # A binary search is monotone whatever it searches, so even a bad `ptr` gives sorted keys.
-    keys = torch.where(segment >= count, -1, segment.clamp(min=0 if count else -1))
-    edges = Edges.of_index(keys, *group_sorted(keys, count))
-    return edges if on_host else Edges(edges.sizes, [segment >= 0, *edges.tensors[1:]])
+def _of_sample(left: Tensor | None, right: Tensor | None, *rows: int) -> CSR:
+    given = zip(("left_index", "right_index"), (left, right), rows, strict=True)
+    names, indices, sizes = zip(*[item for item in given if item[1] is not None], strict=True)
+    by_role = (dict(zip(ENDS, values, strict=False)) for values in (indices, sizes))
+    return CSR.checked(next(by_role), next(by_role), names).check()
 
 
-def segments(name: str, ptr: Any, rows: int, device: torch.device) -> Edges:
-    """Rows as edges whose side 1 is their segment. Rows that a GPU's `ptr` misses are dropped."""
-    _checks.check_index(name, ptr, (None,))
-    if ptr.shape[0] == 0:
-        raise ValueError(f"{name} must not be empty: it begins with 0")
-    return cached(_segments, [ptr], name, rows, device, device=device)
+def sampled_csr(indices: list[Tensor | None], rows: list[int], device: torch.device) -> CSR:
+    """`left_index` and `right_index`, or the one that is given, as TARGET and SOURCE."""
+    return cached(_of_sample, indices, *rows, device=device, owners=_owners(indices))
 
 
-def _segment_of_rows(ptr: Tensor, rows: int) -> Tensor:
-    return count_below(ptr, rows, or_equal=True) - 1
-
-
-def expand_ptr(
-    name: str, ptr: Tensor, count: int, edges: int, device: torch.device, *, of: str
-) -> Tensor:
-    """The sorted index that a graph's `ptr` of `count` segments stands for."""
-    on_host = ptr.is_cpu
-    ptr = _checks.checked_ptr(name, ptr, count, edges, device, of=of)
-    if not on_host and modes.can_read(ptr):
-        _checks.check_ptr_values(ptr, name, edges)  # building a graph may sync anyway
-    return _segment_of_rows(ptr, edges)
-
-
-def _from_types(edge_index: Tensor, edge_type: Tensor, size: Any, relations: int) -> Graph:
-    return Graph(edge_index, size, edge_type, relations)
-
-
-def _from_ptr(edge_index: Tensor, ptr: Tensor, size: Any, relations: int) -> Graph:
-    edges, device = edge_index.shape[1], edge_index.device
-    edge_type = expand_ptr("edge_type_ptr", ptr, relations, edges, device, of="num_relations")
-    return Graph(edge_index, size, edge_type, relations)
-
-
-def _retyped(
-    source: Tensor, target: Tensor, types: Tensor, size: Any, relations: int, is_ptr: bool
-) -> Graph:
-    build = _from_ptr if is_ptr else _from_types
-    return build(torch.stack([source, target]), types, size, relations)
-
-
-def _check_fits(
-    name: str, graph: Graph, size: tuple[int, int], device: torch.device, of: str
-) -> None:
-    if graph.device != device:
-        raise ValueError(f"{name} must be on {device} like {of}, got a Graph on {graph.device}")
-    if graph.size == size:
-        return
-    for nodes, rows, inferred in zip(graph.size, size, graph._inferred, strict=True):
-        if rows < nodes or (rows > nodes and not inferred):
-            raise _checks.OutOfRangeError(
-                f"{of} has rows for {size} nodes, but {name} is a Graph of size {graph.size}"
-            )
-
-
-def stated_size(graph: Any) -> tuple[int | None, int | None]:
+def stated_size(graph: Any) -> Size:
     """The numbers of sources and targets that a `Graph` or an `EdgeIndex` was given."""
     if isinstance(graph, Graph):
         (sources, targets), inferred = graph.size, graph._inferred
@@ -129,77 +61,103 @@ def stated_size(graph: Any) -> tuple[int | None, int | None]:
     return graph.sparse_size() if hasattr(graph, "sparse_size") else (None, None)
 
 
-def plain_graph(
-    name: str, graph: Any, size: tuple[int | None, int | None], device: torch.device, *, of: str
-) -> tuple[Groupings, Tensor | None]:
-    """The groupings and the mask of a `Graph` or an `edge_index` among these many nodes.
+def _of_graph(name: str, graph: Graph, size: tuple[int, int], device: torch.device, of: str) -> CSR:
+    if graph.device != device:
+        raise ValueError(f"{name} must be on {device} like {of}, got a Graph on {graph.device}")
+    for nodes, rows, inferred in zip(graph.size, size, graph._inferred, strict=True):
+        if rows < nodes or (rows > nodes and not inferred):
+            raise OutOfRangeError(
+                f"{of} has rows for {size} nodes, but {name} is a Graph of size {graph.size}"
+            )
+    return graph._csr.for_call()
+
+
+def _of_edge_index(
+    edge_index: Tensor, size: Size, device: torch.device, name: str, *plan: Any
+) -> CSR:
+    check_index(name, edge_index, (2, None), device)
+    return checked_edges(edge_index, size, None, None, *plan)
+
+
+def as_csr(
+    name: str,
+    graph: Any,
+    size: Size,
+    device: torch.device,
+    of: str,
+    reverse: bool = False,
+    sorts: int = 0,
+    loops: bool = False,
+) -> CSR:
+    """A `Graph` or an `edge_index` among these many nodes; with `reverse`, from row 1 to row 0.
 
     A size of None is left to the graph. `of` names the argument that the sizes come from.
+    With `sorts`, the caller is about to run a primitive, perhaps on `with_loops`, which needs the
+    edges by target (1) or by source too (2). New ones are then sorted in the call that copies them,
+    and the primitive waits for their check.
     """
-    if not isinstance(graph, Graph):
-        if not isinstance(graph, Tensor):
-            raise TypeError(f"{name} must be a Graph or a tensor, got {type(graph).__name__}")
-        stated = stated_size(graph)
-        size = stated[0] if size[0] is None else size[0], stated[1] if size[1] is None else size[1]
-        _checks.check_index(name, graph, (2, None), device)
-        return cached(Graph, [graph], size, device=device)._groupings.for_call(), None
-    own = graph.size
-    wanted = own[0] if size[0] is None else size[0], own[1] if size[1] is None else size[1]
-    _check_fits(name, graph, wanted, device, of)
-    groupings = graph._groupings.for_call()
-    return groupings if wanted == own else groupings.resized(*wanted), graph._mask
+    if size[0] is None or size[1] is None:
+        own = graph.size if isinstance(graph, Graph) else stated_size(graph)
+        size = own[0] if size[0] is None else size[0], own[1] if size[1] is None else size[1]
+    if isinstance(graph, Tensor):
+        hints = name, reverse, sorts, loops
+        csr = cached(_of_edge_index, [graph], size, device, device=device, hints=hints)
+        csr = csr.check() if csr.unchecked and not sorts else csr
+    elif isinstance(graph, Graph):
+        wanted: Any = size
+        csr = _of_graph(name, graph, wanted, device, of)
+        csr = csr if wanted == graph.size else csr.resized(*wanted)
+    else:
+        raise TypeError(f"{name} must be a Graph or a tensor, got {type(graph).__name__}")
+    return csr.T if reverse else csr
 
 
-def relational_graph(
-    edge_index: Any,
-    edge_type: Any,
-    edge_type_ptr: Any,
-    size: tuple[int, int],
-    num_relations: int,
-    device: torch.device,
-    name: str = "edge_index",
-    of: str = "x",
-) -> Graph:
-    """The typed graph of a layer's arguments, with at most these many nodes and relations.
-
-    Types come from `edge_type_ptr`, else from `edge_type`, else from the `Graph`.
-    """
-    is_ptr = edge_type_ptr is not None
-    types = edge_type_ptr if is_ptr else edge_type
-    if types is not None:
-        _checks.check_index("edge_type_ptr" if is_ptr else "edge_type", types, (None,))
-
-    if isinstance(edge_index, Graph):
-        graph = edge_index
-        _check_fits(name, graph, size, device, of)
-        if types is not None:
-            indices = graph._groupings.indices
-            tensors = [indices["source"], indices["target"], types]
-            typed = cached(_retyped, tensors, size, num_relations, is_ptr, device=device)
-            return typed._with(typed._groupings, graph._mask)
-        if graph.num_relations is not None:
-            if graph.num_relations > num_relations:
-                raise _checks.OutOfRangeError(
-                    f"edge_type must lie in [0, {num_relations}), but the Graph has "
-                    f"num_relations={graph.num_relations}"
-                )
-            return graph
-    if types is None:
-        raise ValueError("edge_type is missing: pass it, or a Graph that has one")
-    _checks.check_index(name, edge_index, (2, None), device)
-    build = _from_ptr if is_ptr else _from_types
-    return cached(build, [edge_index, types], size, num_relations, device=device)
+def _of_types(edge_index: Tensor, types: Tensor, size: Size, relations: int, is_ptr: bool) -> CSR:
+    edges, device = edge_index.shape[1], edge_index.device
+    if is_ptr:
+        types = expand_ptr("edge_type_ptr", types, relations, edges, device, of="num_relations")
+    check_index("edge_type", types, (edges,), device)
+    return checked_edges(edge_index, size, types, relations).check()
 
 
-def typed_graph(
+def _retyped(source: Tensor, target: Tensor, *rest: Any) -> CSR:
+    return _of_types(torch.stack([source, target]), *rest)
+
+
+def typed_csr(
     name: str,
     graph: Any,
     edge_type: Any,
     size: tuple[int, int],
     num_relations: int,
     device: torch.device,
-    of: str = "input",
-) -> tuple[Groupings, Tensor | None]:
-    """The groupings and the mask of a typed graph among these many nodes, which `of` gives."""
-    graph = relational_graph(graph, edge_type, None, size, num_relations, device, name, of)
-    return plain_graph(name, graph, size, device, of=of)
+    of: str,
+    reverse: bool = False,
+    *,
+    edge_type_ptr: Any = None,
+    resize: bool = True,
+) -> CSR:
+    """As `as_csr`, with at most so many relations as its third role. They come from
+    `edge_type_ptr`, else from `edge_type`, else from the `Graph`. Without `resize`, a `Graph` whose
+    size was inferred keeps that."""
+    is_ptr = edge_type_ptr is not None
+    types, roles = edge_type_ptr if is_ptr else edge_type, (*ENDS[:: 1 - 2 * reverse], "relation")
+    if types is not None:
+        check_index("edge_type_ptr" if is_ptr else "edge_type", types, (None,))
+    own = _of_graph(name, graph, size, device, of) if isinstance(graph, Graph) else None
+    arguments = size, num_relations, is_ptr
+
+    if types is None:
+        if own is None or "relation" not in own.sizes:
+            raise ValueError("edge_type is missing: pass it, or a Graph that has one")
+        if own.sizes["relation"] > num_relations:
+            raise OutOfRangeError(
+                f"edge_type must lie in [0, {num_relations}), but the Graph has "
+                f"num_relations={graph.num_relations}"
+            )
+        return (own.resized(*size) if resize and size != graph.size else own).view(roles, own.mask)
+    if own is None:
+        check_index(name, graph, (2, None), device)
+        return cached(_of_types, [graph, types], *arguments, device=device).view(roles, None)
+    tensors = [own.indices["source"], own.indices["target"], types]
+    return cached(_retyped, tensors, *arguments, device=device).view(roles, own.mask)

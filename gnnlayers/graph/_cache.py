@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import kernels, modes
-from gnnlayers._backend.tensors import are_readable, plain_index, unwrapped
+from gnnlayers._backend import are_readable, core, modes, plain_index, unwrapped, why_unserved
 
 Value = TypeVar("Value")
 
@@ -27,7 +26,7 @@ class _Entry:
     value: Any
     device: torch.device
     watchers: list[weakref.ref[Any]]
-    nbytes: int | None = None  # None after each use, which may add groupings
+    nbytes: int | None = None  # None after each use, which may sort it another way
 
 
 _entries: dict[Hashable, _Entry] = {}  # least recently used first
@@ -36,7 +35,7 @@ _enabled = True
 
 
 def clear_cache() -> None:
-    """Forgets the groupings of all plain tensors. A `Graph` keeps its own."""
+    """Forgets the sorted copies of all plain tensors. A `Graph` keeps its own."""
     _entries.clear()
 
 
@@ -48,7 +47,7 @@ def set_cache_enabled(enabled: bool) -> None:
         clear_cache()
 
 
-def _stamp(tensor: Tensor, distributed: bool) -> Hashable | None:
+def _stamp(tensor: Tensor) -> Hashable | None:
     """What changes when the tensor does; None if a change might not show."""
     data = inner = tensor if type(tensor) is Tensor else unwrapped(tensor)
     # PyG's `EdgeIndex` and its rows have one version, and the tensor inside it another.
@@ -61,26 +60,11 @@ def _stamp(tensor: Tensor, distributed: bool) -> Hashable | None:
     if not are_readable([data]):
         return None
     # NumPy, `.data` and collectives write without counting. A checksum costs a GPU a sync, though.
-    if data.is_cpu or not versioned or distributed:
-        digest = kernels.checksum(data)  # of the values in their order, wherever they lie
-        return None if digest is None else (version, digest, data.shape, data.dtype)
+    if data.is_cpu or not versioned or modes.is_distributed():
+        if data.device not in core.SERVED and why_unserved(data.device):
+            return None
+        return version, core.on(data).checksum(data), data.shape, data.dtype
     return version, data.data_ptr(), data.shape, data.stride(), data.dtype
-
-
-def _build(build: Callable[..., Value], tensors: Sequence[Any], arguments: Sequence[Any]) -> Value:
-    return build(*[t if t is None else plain_index(t) for t in tensors], *arguments)
-
-
-def _new_entry(
-    key: Hashable,
-    stamps: list[Hashable],
-    owners: Sequence[Any],
-    device: torch.device,
-    build: Callable[[], Any],
-) -> _Entry:
-    value, evict = modes.outside_inference(build), _entries.pop
-    watchers = [weakref.ref(o, lambda _: evict(key, None)) for o in owners if o is not None]
-    return _Entry(stamps, value, device, watchers)
 
 
 def _nbytes(value: Any) -> int:
@@ -114,36 +98,48 @@ def _trim(device: torch.device) -> bool:
 
 def cached(
     build: Callable[..., Value],
-    tensors: Sequence[Tensor | None],
+    tensors: Sequence[Any],
     *arguments: Any,
     device: torch.device,
     owners: Sequence[Any] | None = None,
     still_holds: Callable[[Value], bool] | None = None,
     constant: bool = False,
+    hints: Sequence[Any] = (),
 ) -> Value:
-    """`build(*tensors, *arguments)`, whose result lives on `device` and refers to no argument.
+    """`build(*tensors, *arguments, *hints)`, which lives on `device` and refers to no argument.
 
     `tensors` are as the caller gave them, and `build` gets their `plain_index`. For tensors that
     are new views at each call, `owners` are the objects that last instead. `constant` ones are the
-    library's own, and never change.
+    library's own, and never change. A result serves whatever the `hints`.
     """
-    # An entry serves the stream that built it, since another might read it unfinished.
-    stream = modes.lasting_stream(device)
-    if stream is None or not _enabled:
-        return _build(build, tensors, arguments)
-    stamps, distributed = [], modes.is_distributed()
+    on_gpu = device.type == "cuda"
+    if not modes.is_eager() or not _enabled or (on_gpu and modes.stream_is_capturing()):
+        return build(*[t if t is None else plain_index(t) for t in tensors], *arguments, *hints)
+    stamps = []
     for tensor in tensors:
-        stamps.append(() if constant or tensor is None else _stamp(tensor, distributed))
+        stamps.append(() if constant or tensor is None else _stamp(tensor))
     owners = owners or tensors
-    key = build, *map(id, owners), arguments, stream
+    # An entry serves the stream that built it, since another might read it unfinished.
+    key = build, *map(id, owners), arguments, on_gpu and modes.current_stream(device.index)
     entry = _entries.pop(key, None)
-    if entry is None or entry.stamps != stamps or (still_holds and not still_holds(entry.value)):
-        del entry  # frees the stale groupings before new ones are made
-        entry = _new_entry(key, stamps, owners, device, partial(_build, build, tensors, arguments))
-        if None not in stamps:
-            _entries[key] = entry
-            if len(_entries) > _ALWAYS_KEPT and _trim(device):
-                kernels.release_freed_memory(device)
-    else:
+    if (
+        entry is not None
+        and entry.stamps == stamps
+        and (not still_holds or still_holds(entry.value))
+    ):
         _entries[key], entry.nbytes = entry, None
-    return entry.value
+        return entry.value
+
+    del entry  # frees what is stale before its successor is made
+    given = []
+    for tensor, stamp in zip(tensors, stamps, strict=True):
+        is_plain = tensor is None or (type(tensor) is Tensor and stamp is not None)
+        given.append(tensor if is_plain else plain_index(tensor))
+    value = modes.outside_inference(partial(build, *given, *arguments, *hints))
+    if None not in stamps:
+        evict = _entries.pop
+        watchers = [weakref.ref(o, lambda _: evict(key, None)) for o in owners if o is not None]
+        _entries[key] = _Entry(stamps, value, device, watchers)
+        if len(_entries) > _ALWAYS_KEPT and _trim(device):
+            core.release_freed_memory(device)
+    return value

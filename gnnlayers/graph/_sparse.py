@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import modes
-from gnnlayers.graph import _checks
-from gnnlayers.graph._arguments import expand_ptr
 from gnnlayers.graph._cache import cached
-from gnnlayers.graph._groupings import Groupings
+from gnnlayers.graph._ptr import expand_ptr
+from gnnlayers.graph.build_csr import checked_index
+from gnnlayers.graph.csr import CSR
 
 
 def as_matrix(name: str, value: Any, axes: int = 2, *, features: bool = False) -> Tensor:
@@ -29,7 +29,7 @@ def as_matrix(name: str, value: Any, axes: int = 2, *, features: bool = False) -
 
 
 def index_tensors(matrix: Tensor) -> tuple[Tensor, ...]:
-    """COO's rows or CSR's offsets, the columns, and perhaps the relations."""
+    """COO's rows or CSR's row pointers, the columns, and perhaps the relations."""
     if matrix.is_sparse:
         return matrix._indices().unbind()
     return matrix.crow_indices(), matrix.col_indices()
@@ -37,30 +37,27 @@ def index_tensors(matrix: Tensor) -> tuple[Tensor, ...]:
 
 def _build(
     first: Tensor, columns: Tensor, relations: Tensor | None, name: str, coo: bool, *size: int
-) -> Groupings:
+) -> CSR:
     if coo:
         # torch takes `is_coalesced=True` on trust, so the order is not relied on.
-        rows = _checks.checked_index(first, f"{name}'s rows", size[0])
+        rows = checked_index(first, f"{name}'s rows", size[0])
     else:
         where = columns.shape[0], columns.device
         rows = expand_ptr(f"{name}'s crow_indices", first, size[0], *where, of=f"{name}'s shape")
-        if not modes.can_read(rows):
-            rows = rows.clamp(0, size[0] - 1)
-    columns = _checks.checked_index(columns, f"{name}'s columns", size[1])
-    indices, sizes = {"source": columns, "target": rows}, {"source": size[1], "target": size[0]}
+        rows = rows if modes.can_read(rows) else rows.clamp(0, size[0] - 1)
+    indices = {"target": rows, "source": checked_index(columns, f"{name}'s columns", size[1])}
     if relations is not None:
-        indices["relation"] = _checks.checked_index(relations, f"{name}'s relations", size[2])
-        sizes["relation"] = size[2]
-    return Groupings(indices, sizes, () if coo else ("target",))
+        indices["relation"] = checked_index(relations, f"{name}'s relations", size[2])
+    return CSR(indices, dict(zip(indices, size, strict=False)), ordered=() if coo else ("target",))
 
 
-def _by_storage(matrix: Tensor, name: str) -> Groupings:
+def _by_storage(matrix: Tensor, name: str) -> CSR:
     """Matrices that differ in their values alone share one pattern."""
     first, columns, *relations = index_tensors(matrix)
 
-    def still_holds(pattern: Groupings) -> bool:
+    def still_holds(pattern: CSR) -> bool:
         # A sparse tensor's indices do not share the version of the tensors that it was made from.
-        own = pattern.indices["target"] if matrix.is_sparse else pattern.grouped("target")[1][1]
+        own = pattern.indices["target"] if matrix.is_sparse else pattern.rowptr
         differs = (own != first).any() | (pattern.indices["source"] != columns).any()
         for relation in relations:
             differs |= (pattern.indices["relation"] != relation).any()
@@ -78,8 +75,8 @@ def _by_storage(matrix: Tensor, name: str) -> Groupings:
     )
 
 
-def pattern_of(name: str, matrix: Tensor) -> Groupings:
+def pattern_of(name: str, matrix: Tensor) -> CSR:
     """The entries of what `as_matrix` gave, in their order."""
     if matrix.is_cpu:
-        return _by_storage(matrix, name).for_call()
-    return cached(_by_storage, [matrix], name, device=matrix.device).for_call()
+        return _by_storage(matrix, name)
+    return cached(_by_storage, [matrix], name, device=matrix.device)

@@ -7,7 +7,7 @@ from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
 
 from gnnlayers.graph import Graph
-from gnnlayers.ops.sampling import check_fan_outs, incoming_edges, sample_neighbors
+from gnnlayers.ops import check_fan_outs, incoming_edges, sample_neighbors
 
 __all__ = ["NeighborSampler"]
 

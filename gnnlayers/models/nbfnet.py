@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from gnnlayers import Graph
-from gnnlayers.graph._checks import as_ids, check_tensor
+from gnnlayers._backend import check_tensor
+from gnnlayers.graph import as_ids
 from gnnlayers.nn import GeneralizedRelationalConv
 
 __all__ = ["NBFNet"]
@@ -22,7 +23,7 @@ class NBFNet(nn.Module):
         message_func: distmult, transe or rotate.
         aggregate_func: pna, sum, mean, max or min.
         dependent: Whether the layers' relations depend on the query.
-        layer_norm: Whether a layer normalises its result.
+        layer_norm: Whether a layer normalizes its result.
         residual: Whether a layer's input is added to its result.
 
     >>> graph = Graph(torch.tensor([[0, 1], [1, 2]]), edge_type=torch.tensor([0, 1]))

@@ -7,7 +7,7 @@ import torch
 from torch_geometric.nn import MessagePassing
 
 import gnnlayers.nn
-from gnnlayers.nn._pyg import DropIn, DropInConv, change_class
+from gnnlayers.nn._pyg import DropIn, FusedConv, change_class
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -35,7 +35,7 @@ def _why_left(module: torch.nn.Module) -> str | None:
         return None
     if parent := next((base for base in type(module).__mro__ if base in _OURS), None):
         if torch.nn.utils.parametrize.is_parametrized(module):
-            return "it is parametrised; accelerate it before that"
+            return "it is parametrized; accelerate it before that"
         return f"it is a subclass; derive it from gnnlayers.nn.{parent.__name__}"
     return "gnnlayers has no such layer" if isinstance(module, MessagePassing) else None
 
@@ -43,13 +43,13 @@ def _why_left(module: torch.nn.Module) -> str | None:
 def accelerate(model: Model) -> Model:
     """Gives each PyG layer that gnnlayers has our class, in place, and returns the model.
 
-    The modules, their Parameters and their hooks stay the same objects, so optimisers and
+    The modules, their Parameters and their hooks stay the same objects, so optimizers and
     checkpoints carry on. The logger "gnnlayers" names each converted layer at level INFO, and at
     level WARNING each graph layer that stays on PyG's code, with the reason.
 
     >>> from torch_geometric.nn import GCN
     >>> type(accelerate(GCN(8, 4, num_layers=2)).convs[0]).__module__
-    'gnnlayers.nn.gcn_conv'
+    'gnnlayers.nn.conv.gcn_conv'
     """
     for name, module in _modules(model):
         kind = getattr(module, "original_name", type(module).__name__)
@@ -57,7 +57,7 @@ def accelerate(model: Model) -> Model:
             _log.warning("left %s (%s): %s", name, kind, reason)
         elif type(module) in _OURS:
             change_class(module, _OURS[type(module)])
-            if isinstance(module, DropInConv) and (reason := module._why_unfused(None, None)):
+            if isinstance(module, FusedConv) and (reason := module._why_never_fused()):
                 _log.warning("converted %s (%s), but it runs PyG's code: %s", name, kind, reason)
             else:
                 _log.info("converted %s (%s)", name, kind)

@@ -1,4 +1,4 @@
-"""A torch sparse `adj_t` in place of `edge_index`. Its rows are the targets."""
+"""The other forms of `edge_index`: a sparse `adj_t`, whose rows are the targets, and a `Graph`."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import to_torch_coo_tensor, to_torch_csr_tensor
 
-from gnnlayers.graph import Graph
-from gnnlayers.graph._sparse import as_matrix, pattern_of
-from gnnlayers.ops._sparse_values import values_of
+from gnnlayers._backend import INTEGERS
+from gnnlayers._primitives import values_of
+from gnnlayers.graph import Graph, as_matrix, graph_of, pattern_of, stated_size
 
 
 def is_matrix(edge_index: Any) -> bool:
@@ -24,7 +24,7 @@ def unpacked(edge_index: Any, flow: str) -> tuple[Any, Tensor | None]:
     if edge_index.layout == torch.sparse_csc:
         edge_index = edge_index.to_sparse_csr()
     matrix = as_matrix("edge_index", edge_index, features=True)
-    return Graph._of(pattern_of("edge_index", matrix)), values_of(matrix)
+    return graph_of(pattern_of("edge_index", matrix)), values_of(matrix)
 
 
 def with_weights(edge_index: Any, flow: str) -> tuple[Any, Tensor | None]:
@@ -60,3 +60,31 @@ def matrix_like(adj_t: Tensor, edge_index: Tensor, values: Tensor) -> tuple[Tens
     build = to_torch_coo_tensor if adj_t.is_sparse else to_torch_csr_tensor
     entries = edge_index.flip(0)[:, order], values[order]
     return build(*entries, tuple(adj_t.shape[:2]), is_coalesced=True), order
+
+
+def _as_long(index: Any) -> Any:
+    """PyG takes other integers too, but torch's scatter then has wrong gradients."""
+    is_index = (
+        isinstance(index, Tensor) and index.layout == torch.strided and index.dtype in INTEGERS
+    )
+    return index.long().resolve_neg() if is_index else index
+
+
+def for_pyg(
+    edge_index: Any, size: Any = None, values: Any = None, axis: int = 0
+) -> tuple[Any, ...]:
+    """`edge_index`, `size` and per-edge `values` without a `Graph` and its masked edges."""
+    if not isinstance(edge_index, Graph):
+        return _as_long(edge_index), size, _as_long(values)
+    values = _as_long(values)
+    keep, given = edge_index.mask, size or (None, None)
+    ends = [own if own is not None else given[i] for i, own in enumerate(stated_size(edge_index))]
+    if keep is None:
+        return edge_index.edge_index, ends, values
+    (kept,) = keep.nonzero(as_tuple=True)
+    values = None if values is None else values.index_select(axis, kept)
+    return edge_index.edge_index[:, kept], ends, values
+
+
+def as_edge_index(edge_index: Any) -> Tensor:
+    return edge_index.edge_index if isinstance(edge_index, Graph) else edge_index

@@ -1,17 +1,24 @@
 """Whether a layer may skip calling a child, and use its parameters instead."""
 
+from typing import Any
+
 import torch
 from torch_geometric.nn import Linear
 
-from gnnlayers._backend import modes
-from gnnlayers._backend.tensors import has_unusual_parameter
+from gnnlayers._backend import has_unusual_parameter, modes
 
 
-def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether a call runs more than its class's `forward`."""
-    return modes.has_hooks(module) or "forward" in module.__dict__
+def unhooked_parameters(module: Any, kind: Any = Linear) -> tuple[Any, Any] | None:
+    """Its weight and bias, if calling it does nothing but what its `kind` does with plain ones."""
+    if type(module) is not kind or modes.is_hooked(module):
+        return None
+    own = module._parameters
+    weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (module.weight, module.bias)
+    for value in (weight, bias):
+        if value is not None and (type(value) not in modes.PLAIN or value.layout != torch.strided):
+            return None if has_unusual_parameter(module) else (weight, bias)
+    return weight, bias
 
 
-def is_bare(module: torch.nn.Module, kind: type = Linear) -> bool:
-    """Whether calling the module does nothing but what its `kind` does with plain parameters."""
-    return type(module) is kind and not is_hooked(module) and not has_unusual_parameter(module)
+def is_unhooked(module: torch.nn.Module, kind: type = Linear) -> bool:
+    return unhooked_parameters(module, kind) is not None

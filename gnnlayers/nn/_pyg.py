@@ -5,16 +5,14 @@ If PyG renames one, the layers fall back to PyG's own code: that costs speed, ne
 
 import functools
 import inspect
-from typing import Any
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
 
 import torch_geometric
 from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
 
-from gnnlayers._backend import modes
-from gnnlayers._backend.fallback import fall_back
-from gnnlayers._backend.tensors import has_unusual_parameter, why_redefined
-from gnnlayers.nn._children import is_hooked
+from gnnlayers._backend import fall_back, has_unusual_parameter, modes, why_redefined
 
 _PYG = "torch_geometric."
 _HOOKS = [
@@ -22,6 +20,7 @@ _HOOKS = [
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 ]
+_EXPLAINERS_STATE = "_explain", "_edge_mask", "_apply_sigmoid"
 _DRIVERS = "propagate", "edge_updater"  # which call the steps, and whose code PyG generates
 _GENERATED = tuple(f"_{name}" for name in _DRIVERS)  # the ends of those modules' names
 _STEPS = (
@@ -54,9 +53,19 @@ def _is_generated(method: Any) -> bool:
     return str(getattr(method, "__module__", None)).endswith(_GENERATED)
 
 
-def _is_pygs_driver(method: Any) -> bool:
-    module = getattr(method, "__module__", None) or ""  # asked once, since every call comes here
-    return module.endswith(_GENERATED) or module.startswith(_PYG)
+def _has_pygs_drivers(module: str | None) -> bool:
+    return module is not None and (module.endswith(_GENERATED) or module.startswith(_PYG))
+
+
+def forwarding(own: dict[str, Any], stock: ModuleType) -> tuple[Any, Any]:
+    """`__getattr__` and `__dir__` for a package that has the public names of PyG's too."""
+
+    def get(name: str) -> Any:
+        if name.startswith("_") or not hasattr(stock, name):
+            raise AttributeError(f"module {own['__name__']!r} has no attribute {name!r}")
+        return getattr(stock, name)
+
+    return get, lambda: sorted({*own, *(name for name in dir(stock) if not name.startswith("_"))})
 
 
 @functools.cache
@@ -102,7 +111,7 @@ def change_class(module: Any, kind: type) -> None:
     state["inspector"] = inspector = type(module.inspector)(kind)
     getattr(inspector, "_signature_dict", {}).update(signatures)
     # An explanation leaves the old class's `propagate` on the instance.
-    left_behind = "propagate" in state and _is_pygs_driver(state["propagate"])
+    left_behind = _has_pygs_drivers(getattr(state.get("propagate"), "__module__", None))
     if left_behind:
         del state["propagate"]
     module.__setstate__(state)  # which generates the new class's code
@@ -141,9 +150,49 @@ class DropIn:
         return twin
 
 
-class DropInConv(DropIn):
-    """Goes before a PyG `MessagePassing` layer in a layer's bases."""
+class Plan(NamedTuple):
+    """What a layer's settings make of its calls. It is made once for them, and never pickled."""
 
+    reason: str | None  # why they need PyG's `propagate`, if they do
+    reduce: str  # sum, mean, min or max
+    reverse: bool  # whether messages run from row 1 to row 0
+    nodes_first: bool  # in a matrix
+    takes_epilogue: bool  # on a matrix
+    for_speed: bool  # see `modes.is_for_speed`
+
+
+def _make_plan(
+    drivers: tuple[Any, Any],
+    name: str,
+    module: type,
+    flow: str,
+    node_dim: int,
+    decomposed_layers: int,
+    for_speed: bool,
+) -> Plan:
+    (reduce, kind), reason = _REDUCERS.get(name, ("", None)), None
+    # In a model with shared modules, torch.export gives each a subclass under its own name.
+    if not (module is kind or (kind in module.__mro__ and _is_pygs(module))):
+        reason = f"aggr={name} is not sum, mean, min or max"
+    if decomposed_layers > 1:
+        reason = "decomposed_layers is above 1"
+    for driver, defined_in in zip(_DRIVERS, drivers, strict=True):
+        reason = reason if _has_pygs_drivers(defined_in) else f"{driver} is overridden"
+    first = node_dim in (0, -2)
+    linear = reduce in ("sum", "mean")
+    return Plan(reason, reduce, flow == "target_to_source", first, first and linear, for_speed)
+
+
+_plans = functools.lru_cache(256)(_make_plan)
+
+
+class FusedConv(DropIn):
+    """Goes before a PyG `MessagePassing` layer in a layer's bases. Its `forward` begins with
+    `_plan`, and goes to PyG's if that gives None."""
+
+    flow: str
+    node_dim: int
+    _takes_ids_and_explainers: ClassVar[bool] = False
     _fused_steps: Any  # each step's name, and the method of PyG's that the kernels stand in for
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -165,63 +214,79 @@ class DropInConv(DropIn):
         if _is_generated(getattr(type(self), "_orig_propagate", MessagePassing.propagate)):
             type(self)._orig_propagate = MessagePassing.propagate
 
-    def _reducer(self: Any) -> str:
-        """The aggregation as sum, mean, min or max; empty for any other."""
-        name, kind = _REDUCERS.get(self.aggr if isinstance(self.aggr, str) else "", ("", None))
-        found = type(self._modules.get("aggr_module"))
-        # In a model with shared modules, torch.export gives each a subclass under its own name.
-        return name if found is kind or (kind in found.__mro__ and _is_pygs(found)) else ""
-
     def _why_unfused(self: Any, x: Any, edge_index: Any) -> str | None:
-        """Why this call has to go through PyG's `propagate`; None if it need not."""
+        """Why this call has to go through PyG's `propagate`, for a reason that no plan can know."""
         state, own = self.__dict__, type(self)
         for name in _HOOKS:
             if state.get(name, True):
                 return "a message passing hook is registered" if name in state else _renamed(name)
-        for name in ("_edge_mask", "_apply_sigmoid"):
-            if name not in state and name not in self._parameters:
-                return _renamed(name)
+        if state.get("_explain", True):
+            for name in _EXPLAINERS_STATE:
+                if name not in state and name not in self._parameters:
+                    return _renamed(name)
+            if not own._takes_ids_and_explainers:
+                return "an explainer is at work"
+        if isinstance(x, Tensor) and not (
+            x.dtype.is_floating_point or own._takes_ids_and_explainers
+        ):
+            return f"x is {x.dtype}, not floating-point"
         for name, step in own._fused_steps:
             if name in state or getattr(own, name) is not step:
                 return f"{name} is overridden"
-        for name in _DRIVERS:
-            if not _is_pygs_driver(state[name] if name in state else getattr(own, name)):
-                return f"{name} is overridden"
-        if self.decomposed_layers > 1:
-            return "decomposed_layers is above 1"
-        if not self._reducer():
-            return f"aggr={self.aggr} is not sum, mean, min or max"
         if isinstance(edge_index, torch_geometric.typing.SparseTensor):
             return "the adjacency is torch-sparse's; pass edge_index or a torch sparse matrix"
         return None
 
-    def _why_pyg_serves_best(self: Any, x: Any) -> str | None:
-        """As `_why_unfused`, of a call that can do without PyG's code where that cannot take it."""
-        if is_hooked(self._modules["aggr_module"]):
-            return "aggr_module has a hook, or all modules do"
-        if has_unusual_parameter(self):
-            return "a parameter is sparse, or of a subclass that redefines torch's ops"
-        return modes.why_only_torch() or why_redefined(x)
+    def _settings(self: Any) -> tuple[Any, str, type, str, int, int]:
+        state, own, name = self.__dict__, type(self), self.aggr
+        # By their modules, since a bound method in the plans' cache would keep its layer alive.
+        drivers = (
+            getattr(state.get("propagate", own.propagate), "__module__", None),
+            getattr(state.get("edge_updater", own.edge_updater), "__module__", None),
+        )
+        name, module = (
+            name if isinstance(name, str) else str(name),
+            self._modules.get("aggr_module"),
+        )
+        pieces = state.get("_decomposed_layers") or self.decomposed_layers  # without its call
+        return drivers, name, type(module), self.flow, self.node_dim, pieces
 
-    def _is_beyond_pyg(self, x: Any, edge_index: Any) -> bool:
+    def _why_never_fused(self) -> str | None:
+        return self._why_unfused(None, None) or _make_plan(*self._settings(), True).reason
+
+    def _is_beyond_pyg(self, plan: Plan, x: Any, edge_index: Any) -> bool:
         """Whether PyG's `forward` would refuse these arguments, or read them otherwise."""
         return False
 
-    def _falls_back(self: Any, x: Any, edge_index: Any, **extras: Any) -> bool:
-        """Whether this call goes to PyG's `forward`, which does not know the `extras`."""
-        reason = self._why_unfused(x, edge_index)
+    def _plan(self: Any, x: Any, edge_index: Any, **extras: Any) -> Plan | None:
+        """None if this call goes to PyG's `forward`, which does not know the `extras`."""
+        if (reason := self._why_unfused(x, edge_index)) is None:
+            settings, eager = self._settings(), modes.is_eager()
+            make: Any = _plans if eager else _make_plan  # Dynamo would warn of the cache
+            plan = make(*settings, eager or modes.is_for_speed())
+            reason = plan.reason
         if reason is not None:
             for name, extra in extras.items():
                 if extra is not None:
                     raise ValueError(f"{name} needs the compiled path, but {reason}")
-        elif (reason := self._why_pyg_serves_best(x)) is None:
-            return False
-        elif self._is_beyond_pyg(x, edge_index) or any(e is not None for e in extras.values()):
-            if is_hooked(self.aggr_module):
+            fall_back(type(self).__name__, reason)
+            return None
+
+        # PyG's code serves these best, but a call that it cannot take can do without it.
+        if hooked := modes.is_hooked(self._modules["aggr_module"]):
+            reason = "aggr_module has a hook, or all modules do"
+        elif self._parameters and has_unusual_parameter(self):
+            reason = "a parameter is sparse, or of a subclass that redefines torch's ops"
+        elif not eager or type(x) is not Tensor:
+            reason = modes.why_only_torch() or why_redefined(x)
+        if reason is None:
+            return plan
+        if self._is_beyond_pyg(plan, x, edge_index) or any(e is not None for e in extras.values()):
+            if hooked:
                 fall_back(type(self).__name__, _HOOKS_SKIPPED)
-            return False  # the ops fall back by themselves
+            return plan  # the primitives fall back by themselves
         fall_back(type(self).__name__, reason)
-        return True
+        return None
 
     def _explained_edges(self: Any) -> Tensor | None:
         """The weights that an explainer puts on the edges, if one is at work."""

@@ -4,15 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gnnlayers._backend.kernels import accumulator
-from gnnlayers.graph import Graph
-from gnnlayers.graph._arguments import plain_graph, stated_size
-from gnnlayers.graph._checks import check_shape
-from gnnlayers.ops._attend import attend
-from gnnlayers.ops._attend_reference import Operands
-from gnnlayers.ops._checks import as_factor, check_float
-from gnnlayers.ops._dropout import check_rate
-from gnnlayers.ops._neighbours import Neighbours
+from gnnlayers._backend import accumulator, as_factor, check_float, check_shape, wants_gradient
+from gnnlayers._primitives import Operands, attention, check_rate
+from gnnlayers.graph import Graph, as_csr, stated_size
 
 __all__ = ["dot_attention", "gat_attention", "gatv2_attention"]
 
@@ -40,14 +34,15 @@ def _attend(
 ) -> Any:
     """`names` are those of the arguments that give the size, and of the edges' own."""
     check_rate(dropout)
-    value, source, target, edge, att, _ = operands
+    value, source, target, edge, att, *_ = operands
     targets = stated_size(graph)[1] if target is None else target.shape[0]
     size = value.shape[0], value.shape[0] if targets is None else targets
-    neighbours = Neighbours(*plain_graph("graph", graph, size, value.device, of=names[0]), False)
+    sorts = 2 if wants_gradient(value, source, edge, att) else 1
+    adj = as_csr("graph", graph, size, value.device, names[0], sorts=sorts)
     if edge is not None:
-        check_shape(names[1], edge, (neighbours.num_edges, *edge.shape[1:]))
-    edges = neighbours.edges(value, source, edge, att)
-    result = attend(edges, score, operands, factor, dropout, with_weights=return_weights)
+        check_shape(names[1], edge, (adj.num_edges, *edge.shape[1:]))
+    heads = value.shape[1]
+    result = attention(adj, score, operands, heads, factor, dropout, with_weights=return_weights)
     return (result.out, result.applied.to(value.dtype)) if return_weights else result.out
 
 

@@ -10,39 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import modes
-from gnnlayers.graph import Graph
-from gnnlayers.graph._arguments import plain_graph, stated_size
-from gnnlayers.graph._checks import check_shape
-from gnnlayers.graph._group import find_pairs
-from gnnlayers.graph._groupings import Edges, Groupings
-from gnnlayers.graph._stray import has_stray_ids, renumbered, restored
-from gnnlayers.ops._checks import as_factor, check_factor, check_float
-from gnnlayers.ops._edges import reduce_edges
-from gnnlayers.ops._message import EDGE, Message, Operand
-from gnnlayers.ops._sparse_product import Pattern, matrix_groupings, sparse_product
+from gnnlayers._backend import as_factor, check_factor, check_float, check_shape, modes
+from gnnlayers._primitives import Matrix, csr_of, gather, scatter, spgemm
+from gnnlayers.graph import (
+    CSR,
+    Graph,
+    as_csr,
+    find_pairs,
+    graph_of,
+    has_stray_ids,
+    renumbered,
+    restored,
+    stated_size,
+)
 
 __all__ = ["csrmask", "csrmm", "csrsum"]
 
-_Edges = tuple[Groupings, Tensor | None]  # with their mask
 
-
-def _edges(name: str, graph: Any, device: torch.device, of: str) -> _Edges:
+def _edges(name: str, graph: Any, device: torch.device, of: str) -> CSR:
     if modes.is_capturing(device):
         raise RuntimeError("csrmm, csrsum and csrmask cannot be captured: they read sizes back")
-    return plain_graph(name, graph, (None, None), device, of=of)
+    return as_csr(name, graph, (None, None), device, of)
 
 
-def _weighted_edges(names: tuple[str, str], graph: Any, weights: Tensor) -> _Edges:
-    edges = _edges(names[0], graph, weights.device, names[1])
-    check_shape(names[1], weights, edges[0].indices["source"].shape)
-    return edges
+def _weighted_edges(names: tuple[str, str], graph: Any, weights: Tensor) -> CSR:
+    adj = _edges(names[0], graph, weights.device, names[1])
+    check_shape(names[1], weights, (adj.num_edges,))
+    return adj
 
 
-def _common_size(what: str, sides: Sequence[tuple[Any, _Edges, int]]) -> int:
-    """The size of some graphs' sides (0 or 1), which must agree where they were not inferred."""
-    size = max(edges[0].sizes[("source", "target")[end]] for _, edges, end in sides)
-    for graph, _, end in sides:
+def _common_size(what: str, ends: Sequence[tuple[Any, CSR, int]]) -> int:
+    """The size of some graphs' ends (0 or 1), which must agree where they were not inferred."""
+    size = max(adj.sizes[("source", "target")[end]] for _, adj, end in ends)
+    for graph, _, end in ends:
         if stated_size(graph)[end] not in (None, size):
             raise ValueError(
                 f"{what} must be equally many, got {stated_size(graph)[end]} and {size}"
@@ -50,53 +50,39 @@ def _common_size(what: str, sides: Sequence[tuple[Any, _Edges, int]]) -> int:
     return size
 
 
-def _compact(
-    operands: list[_Edges], sizes: list[int]
-) -> tuple[list[_Edges], list[int], Tensor | None]:
+def _compact(operands: list[CSR], sizes: list[int]) -> tuple[list[CSR], list[int], Tensor | None]:
     """The operands and their sizes; if most ids are unused, over the places among the others."""
-    graphs = [groupings for groupings, _ in operands]
-    if not has_stray_ids(graphs):
+    if not has_stray_ids(operands):
         return operands, sizes, None
-    ids, graphs = renumbered(graphs)
-    masks = [mask for _, mask in operands]
-    return list(zip(graphs, masks, strict=True)), [len(ids)] * len(sizes), ids
+    ids, operands = renumbered(operands)
+    return operands, [len(ids)] * len(sizes), ids
 
 
-def _live(edges: _Edges, side: str) -> Tensor:
-    index, mask = edges[0].indices[side], edges[1]
-    return index if mask is None else index.masked_fill(~mask, -1)
+def _live(adj: CSR, name: str) -> Tensor:
+    return adj.indices[name] if adj.mask is None else adj.indices[name].masked_fill(~adj.mask, -1)
 
 
-def _merge(rows: Tensor, columns: Tensor, height: int, width: int) -> tuple[Pattern, Edges]:
-    """The distinct entries, and the edges with each one's entry as their side 1."""
-    pairs, keys, grouping = find_pairs(columns, width, rows, height, exact=True)
-    entries = Edges.of_index(pairs.of_edge, keys, grouping)
-    return Pattern(pairs.ptr, pairs.relation, pairs.node), entries
+def _merge(rows: Tensor, columns: Tensor, height: int, width: int) -> tuple[Matrix, CSR]:
+    """The distinct entries, and the edges to theirs."""
+    pairs = find_pairs(columns, width, rows, height, exact=True)
+    return Matrix(pairs.ptr, pairs.relation, pairs.node), pairs.edges
 
 
-def _add_up(entries: Edges, weights: Tensor) -> Tensor:
-    return reduce_edges(entries, Message("copy", Operand(weights[:, None], EDGE)), 1).squeeze(1)
+def _matrix(adj: CSR, weights: Tensor, height: int) -> Matrix:
+    adj = adj if adj.sizes["source"] == height else adj.resized(height, adj.sizes["target"])
+    rows, columns = _live(adj, "source"), adj.indices["target"]
+    if adj.mask is None and adj.ordered == ("source", "target"):
+        return Matrix(adj.T.rowptr, rows, columns, weights)
 
-
-def _matrix(edges: _Edges, weights: Tensor, height: int) -> tuple[Pattern, Tensor]:
-    groupings, mask = edges
-    if groupings.sizes["source"] != height:
-        groupings = groupings.resized(height, groupings.sizes["target"])
-    indices = groupings.indices
-    if mask is None and groupings.ordered == ("source", "target"):
-        offsets = groupings.grouped("source")[1].offsets
-        return Pattern(offsets, indices["source"], indices["target"]), weights
-
-    def build() -> tuple[Pattern, Edges | None]:
-        rows, columns = _live(edges, "source"), indices["target"]
-        pattern, entries = _merge(rows, columns, height, groupings.sizes["target"])
+    def build() -> tuple[Matrix, CSR | None]:
+        found, entries = _merge(rows, columns, height, adj.sizes["target"])
         if not modes.can_read(rows):
-            return pattern, entries
-        as_given = torch.equal(pattern.rows, rows) and torch.equal(pattern.columns, columns)
-        return pattern, None if as_given else entries
+            return found, entries
+        as_given = torch.equal(found.row, rows) and torch.equal(found.col, columns)
+        return found, None if as_given else entries
 
-    pattern, entries = groupings.part("matrix", build) if mask is None else build()
-    return pattern, weights if entries is None else _add_up(entries, weights)
+    found, entries = adj.part("matrix", build) if adj.mask is None else build()
+    return found._replace(values=weights if entries is None else scatter(entries, weights))
 
 
 @torch.compiler.disable
@@ -118,20 +104,18 @@ def csrmm(
     left = _weighted_edges(("a", "a_weights"), a, a_weights)
     right = _weighted_edges(("b", "b_weights"), b, b_weights)
     depth = _common_size("a's targets and b's sources", [(a, left, 1), (b, right, 0)])
-    size = left[0].sizes["source"], right[0].sizes["target"]
+    size = left.sizes["source"], right.sizes["target"]
     (left, right), (height, width, depth), ids = _compact([left, right], [*size, depth])
-    product, weights = sparse_product(
-        *_matrix(left, a_weights, height), *_matrix(right, b_weights, depth), width
-    )
+    factors = _matrix(left, a_weights, height), _matrix(right, b_weights, depth)
+    product, weights = spgemm(*factors, width)
     product = product if ids is None else restored(product, ids, size)
     return _graph(product, a, b), weights
 
 
-def _graph(groupings: Groupings, with_sources: Any, with_targets: Any) -> Graph:
+def _graph(adj: CSR, with_sources: Any, with_targets: Any) -> Graph:
     """A result whose sizes count as inferred where its operands' were."""
-    graph = Graph._of(groupings)
-    graph._inferred = stated_size(with_sources)[0] is None, stated_size(with_targets)[1] is None
-    return graph
+    inferred = stated_size(with_sources)[0] is None, stated_size(with_targets)[1] is None
+    return graph_of(adj, inferred)
 
 
 @torch.compiler.disable
@@ -156,11 +140,11 @@ def csrsum(graphs: Sequence[Graph | Tensor], weights: Sequence[Tensor]) -> tuple
         _common_size("the targets of graphs", [(*term, 1) for term in terms]),
     )
     operands, (height, width), ids = _compact([edges for _, edges in terms], [*size])
-    rows, columns = (torch.cat([_live(e, side) for e in operands]) for side in ("source", "target"))
+    rows, columns = (torch.cat([_live(e, end) for e in operands]) for end in ("source", "target"))
     pattern, entries = _merge(rows, columns, height, width)
-    union = matrix_groupings(pattern, width)
+    union = csr_of(pattern, width)
     total = _graph(union if ids is None else restored(union, ids, size), graphs[0], graphs[0])
-    return total, _add_up(entries, torch.cat(list(weights)))
+    return total, scatter(entries, torch.cat(list(weights)))
 
 
 @torch.compiler.disable
@@ -177,12 +161,12 @@ def csrmask(a: Graph | Tensor, a_weights: Tensor, b: Graph | Tensor) -> Tensor:
     height = _common_size("the sources of a and b", [(a, known, 0), (b, asked, 0)])
     width = _common_size("the targets of a and b", [(a, known, 1), (b, asked, 1)])
     (known, asked), (height, width), _ = _compact([known, asked], [height, width])
-    pattern, values = _matrix(known, a_weights, height)
+    matrix = _matrix(known, a_weights, height)
 
-    rows, columns = _live(asked, "source"), asked[0].indices["target"]
+    rows, columns = _live(asked, "source"), asked.indices["target"]
     wanted = torch.where((rows | columns) < 0, -1, rows.long() * width + columns)
     beyond = wanted.new_full((1,), height * width)
-    keys = torch.cat([pattern.rows.long() * width + pattern.columns, beyond])
+    keys = torch.cat([matrix.row.long() * width + matrix.col, beyond])
     places = torch.searchsorted(keys, wanted, out_int32=True)
-    edges = Edges.ungrouped(places.masked_fill(keys[places] != wanted, -1), values.shape[0])
-    return reduce_edges(edges, Message("copy", Operand(values[:, None], 1)), EDGE).squeeze(1)
+    places = places.masked_fill(keys[places] != wanted, -1)
+    return gather(CSR.of_index(places, matrix.values.shape[0]), matrix.values)

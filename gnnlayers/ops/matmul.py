@@ -4,21 +4,19 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gnnlayers.graph._arguments import grouped_index
-from gnnlayers.graph._checks import checked_ptr
-from gnnlayers.ops._checks import as_factor
-from gnnlayers.ops._typed import multiply_each, typed_matmul, unsorted_matmul
+from gnnlayers import _primitives
+from gnnlayers._backend import as_factor
+from gnnlayers._primitives import Factors
+from gnnlayers.graph import checked_ptr, index_csr
 
 __all__ = ["gather_mm", "grouped_matmul", "segment_matmul"]
 
 
-def _typed_weights(
-    name: str, weight: Tensor, bias: Tensor | None, x: Tensor
-) -> tuple[Tensor, Tensor | None]:
+def _factors(x: Tensor, name: str, weight: Tensor, bias: Tensor | None) -> Factors:
     weight = as_factor(name, weight, (None, x.shape[1], None), x)
     if bias is not None:
         bias = as_factor("bias", bias, (weight.shape[0], weight.shape[2]), x)
-    return weight, bias
+    return Factors(x, weight, bias)
 
 
 def segment_matmul(
@@ -38,9 +36,9 @@ def segment_matmul(
     [[1.0], [1.0], [10.0]]
     """
     x = as_factor("inputs", inputs, (None, None))
-    other, bias = _typed_weights("other", other, bias, x)
+    factors = _factors(x, "other", other, bias)
     ptr = checked_ptr("ptr", ptr, other.shape[0], x.shape[0], x.device, of="other")
-    return typed_matmul(x, ptr, other, bias)
+    return _primitives.segment_matmul(factors, ptr)
 
 
 def gather_mm(a: Tensor, b: Tensor, *, idx_b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -49,7 +47,7 @@ def gather_mm(a: Tensor, b: Tensor, *, idx_b: Tensor, bias: Tensor | None = None
     Args:
         a: [M, K].
         b: [T, K, N]. A matrix that no row names has a zero gradient.
-        idx_b: Integers [M] in [0, T), in any order. Their grouping is cached.
+        idx_b: Integers [M] in [0, T), in any order. Their sorting is cached.
         bias: [T, N].
 
     >>> b = torch.tensor([[[1.0]], [[10.0]]])
@@ -57,9 +55,9 @@ def gather_mm(a: Tensor, b: Tensor, *, idx_b: Tensor, bias: Tensor | None = None
     [[10.0], [1.0], [10.0]]
     """
     x = as_factor("a", a, (None, None))
-    b, bias = _typed_weights("b", b, bias, x)
-    by_type = grouped_index("idx_b", idx_b, x.shape[:1], b.shape[0], x.device)[2]
-    return unsorted_matmul(x, by_type, b, bias)
+    factors = _factors(x, "b", b, bias)
+    types = index_csr("idx_b", idx_b, x.shape[:1], b.shape[0], x.device)
+    return _primitives.unsorted_matmul(factors, types)
 
 
 def grouped_matmul(
@@ -85,11 +83,11 @@ def grouped_matmul(
             raise ValueError(
                 f"{name} must have {len(inputs)} items like inputs, got {len(tensors)}"
             )
-    factors: list[tuple[Tensor, Tensor, Tensor | None]] = []
+    factors: list[Factors] = []
     for i, (x, other, bias) in enumerate(zip(inputs, others, biases, strict=True)):
-        x = as_factor(f"inputs[{i}]", x, (None, None), factors[0][0] if factors else None)
+        x = as_factor(f"inputs[{i}]", x, (None, None), factors[0].x if factors else None)
         other = as_factor(f"others[{i}]", other, (x.shape[1], None), x)
         if bias is not None:
             bias = as_factor(f"biases[{i}]", bias, other.shape[1:], x)
-        factors.append((x, other, bias))
-    return multiply_each(factors)
+        factors.append(Factors(x, other, bias))
+    return [*_primitives.grouped_matmul(factors)]

@@ -4,22 +4,24 @@ from typing import Any
 
 from torch import Tensor
 
-from gnnlayers._backend.edits import snapshot
-from gnnlayers._backend.kernels import accumulator
-from gnnlayers.graph import Graph
-from gnnlayers.graph._arguments import plain_graph, stated_size
-from gnnlayers.graph._checks import check_shape
-from gnnlayers.graph._stray import check_inferred
-from gnnlayers.ops._broadcast import broadcast, flat_rows
-from gnnlayers.ops._checks import as_choice, as_rows, autocast
-from gnnlayers.ops._edges import dot_edges, reduce_edges, wants_gradient
-from gnnlayers.ops._message import EDGE, SOURCE, TARGET, Message, Operand
+from gnnlayers import _primitives
+from gnnlayers._backend import (
+    accumulator,
+    as_choice,
+    as_rows,
+    autocast,
+    check_shape,
+    snapshot,
+    wants_gradient,
+)
+from gnnlayers._primitives import Message, Operand, broadcast, flat_rows, sddmm, spmm
+from gnnlayers.graph import EDGE, SOURCE, TARGET, Graph, as_csr, check_inferred, stated_size
 
 __all__ = ["gsddmm", "gspmm"]
 
 _OPS = "add", "sub", "mul", "div", "copy_lhs", "copy_rhs"
 _NAMES = "lhs_data", "rhs_data"
-_SIDES = {"u": SOURCE, "v": TARGET, "e": EDGE}
+_ROLES = {"u": SOURCE, "v": TARGET, "e": EDGE}
 
 
 def _operands(op: str, lhs: Any, rhs: Any) -> tuple[Any, Any]:
@@ -57,20 +59,18 @@ def gspmm(
     if lhs is not None:
         size = lhs.shape[0], lhs.shape[0] if stated_size(graph) == size else None
     of, given = ("rhs_data", rhs) if lhs is None else ("lhs_data", lhs)
-    groupings, mask = plain_graph("graph", graph, size, given.device, of=of)
-    if size[1] is None and stated_size(graph)[1] is None:
-        rows, count = groupings.sizes["target"], groupings.indices["target"].shape[0]
-        check_inferred("graph", rows, count, "pass a Graph with its size")
+    infers = size[1] is None and stated_size(graph)[1] is None
+    sorts = 0 if infers or lhs is None else 2 if wants_gradient(lhs) else 1
+    adj = as_csr("graph", graph, size, given.device, of, sorts=sorts)
+    if infers:
+        check_inferred("graph", adj.size(TARGET), adj.num_edges, "pass a Graph with its size")
     if reduce_op in ("min", "max"):
         lhs, rhs = (t if t is None else snapshot(t, lhs, rhs) for t in (lhs, rhs))
-    sides = {"target": True} if lhs is None else {"target": True, "source": wants_gradient(lhs)}
-    edges = groupings.edges(sides, mask)
-    if rhs is not None:
-        check_shape("rhs_data", rhs, (edges.sizes[EDGE], *rhs.shape[1:]))
-
-    def copy(data: Tensor) -> Tensor:
-        message = Message("copy", Operand(data, EDGE if lhs is None else SOURCE))
-        return reduce_edges(edges, message, TARGET, reduce_op)
+    if rhs is None:
+        return flat_rows(lhs, lambda x: spmm(adj, Message("copy", Operand(x, SOURCE)), reduce_op))
+    check_shape("rhs_data", rhs, (adj.num_edges, *rhs.shape[1:]))
+    if lhs is None:
+        return _primitives.scatter(adj.view(("target",), adj.mask), rhs, reduce_op)
 
     def combine(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
         message = Message(op, Operand(lhs, SOURCE), Operand(rhs, EDGE))
@@ -78,14 +78,12 @@ def gspmm(
             # One number for each edge and head is a weight, which the kernel reads only once.
             weight = rhs.squeeze(-1).to(accumulator(rhs.dtype))
             if op == "div":
-                if mask is not None:  # a masked edge's 0 would make its gradient NaN
+                if (mask := adj.mask) is not None:  # a masked edge's 0 would make its gradient NaN
                     weight = weight.where(mask if weight.dim() == 1 else mask[:, None], 1)
                 weight = weight.reciprocal()
-            message = Message("copy", message.lhs, None, Operand(weight, EDGE))
-        return reduce_edges(edges, message, TARGET, reduce_op, shape=shape)
+            message = Message("copy", message.lhs, weight=Operand(weight, EDGE))
+        return spmm(adj, message, reduce_op, shape=shape)
 
-    if lhs is None or rhs is None:
-        return flat_rows(rhs if lhs is None else lhs, copy)
     return broadcast(_NAMES, lhs, rhs, combine)
 
 
@@ -112,35 +110,24 @@ def gsddmm(
     [[11.0], [25.0]]
     """
     op = as_choice("op", op, (*_OPS, "dot"))
-    lhs_target = as_choice("lhs_target", lhs_target, _SIDES)
-    rhs_target = as_choice("rhs_target", rhs_target, _SIDES)
+    lhs_target = as_choice("lhs_target", lhs_target, _ROLES)
+    rhs_target = as_choice("rhs_target", rhs_target, _ROLES)
     lhs, rhs = _operands(op, lhs_data, rhs_data)
-    left, right = _SIDES[lhs_target], _SIDES[rhs_target]
-    given = [
-        (n, t, s)
-        for n, t, s in zip(_NAMES, (lhs, rhs), (left, right), strict=True)
-        if t is not None
-    ]
-
-    rows: list[Any] = [None] * 3
-    grouped = [False] * 3
-    for _, data, side in given:
-        rows[side], grouped[side] = data.shape[0], grouped[side] or wants_gradient(data)
-    of, size = " or ".join([name for name, _, _ in given]), (rows[SOURCE], rows[TARGET])
-    groupings, mask = plain_graph("graph", graph, size, given[0][1].device, of=of)
-    edges = groupings.edges({"target": grouped[TARGET], "source": grouped[SOURCE]}, mask)
-    for name, data, side in given:
-        check_shape(name, data, (edges.sizes[side], *data.shape[1:]))
-
-    def copy(data: Tensor) -> Tensor:
-        return reduce_edges(edges, Message("copy", Operand(data, given[0][2])), EDGE)
+    left, right = _ROLES[lhs_target], _ROLES[rhs_target]
+    named = zip(_NAMES, (Operand(lhs, left), Operand(rhs, right)), strict=True)
+    given = {name: operand for name, operand in named if operand.data is not None}
+    rows = {by: data.shape[0] for data, by in given.values()}
+    first, size = next(iter(given.values())), (rows.get(SOURCE), rows.get(TARGET))
+    adj = as_csr("graph", graph, size, first.data.device, " or ".join(given))
+    for name, (data, by) in given.items():
+        check_shape(name, data, (adj.size(by), *data.shape[1:]))
 
     def combine(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
         a, b = Operand(lhs, left), Operand(rhs, right)
         if op == "dot":
-            return dot_edges(edges, Message("copy", a), b, shape=shape).to(lhs.dtype)
-        return reduce_edges(edges, Message(op, a, b), EDGE, shape=shape)
+            return sddmm(adj, Message("copy", a), b, shape=shape).to(lhs.dtype)
+        return sddmm(adj, Message(op, a, b), shape=shape)
 
     if len(given) == 1:
-        return flat_rows(given[0][1], copy)
+        return _primitives.gather(adj, first.data, first.by)
     return broadcast(_NAMES, lhs, rhs, combine, dot=op == "dot")

@@ -4,12 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gnnlayers.graph import Graph
-from gnnlayers.graph._arguments import stated_size, typed_graph
-from gnnlayers.graph._sparse import as_matrix, pattern_of
-from gnnlayers.ops._checks import as_choice, as_factor, autocast, check_factor, check_float
-from gnnlayers.ops._relate import Relations
-from gnnlayers.ops._sparse_values import values_of
+from gnnlayers import _primitives
+from gnnlayers._backend import as_choice, as_factor, autocast, check_factor, check_float
+from gnnlayers.graph import Graph, as_matrix, pattern_of, stated_size, typed_csr
 
 __all__ = ["generalized_rspmm", "rspmm"]
 
@@ -66,25 +63,13 @@ def rspmm(
 
     sources, targets = input.shape[-2], stated_size(graph)[1]
     size = sources, sources if targets is None else targets
-    relations = Relations(
-        *typed_graph("graph", graph, edge_type, size, relation.shape[-2], input.device)
-    )
+    adj = typed_csr("graph", graph, edge_type, size, relation.shape[-2], input.device, "input")
     if edge_weight is not None:
-        check_float("edge_weight", edge_weight, (relations.num_edges,), input.device)
+        check_float("edge_weight", edge_weight, (adj.num_edges,), input.device)
     batch = batches[0] if batches else 1
     input, relation = [t if t.dim() == 3 else t.expand(batch, -1, -1) for t in (input, relation)]
-    out = relations.aggregate(input, relation, edge_weight, mul, _AGGREGATES[sum])
+    out = _primitives.rspmm(adj, input, relation, edge_weight, mul, _AGGREGATES[sum])
     return out if batches else out.squeeze(0)
-
-
-def as_torchdrug(
-    relations: Relations, relation: Tensor, input: Tensor, weight: Tensor | None, sum: str, mul: str
-) -> Tensor:
-    """TorchDrug's op, which NBFNet and ULTRA took over, on operands without a batch axis."""
-    sum = as_choice("sum", sum, _AGGREGATES)
-    mul = as_choice("mul", mul, ("mul", "add"))
-    operands = input[None], relation[None], weight
-    return relations.aggregate(*operands, mul, _AGGREGATES[sum], finite_empty=True).squeeze(0)
 
 
 def generalized_rspmm(
@@ -107,8 +92,8 @@ def generalized_rspmm(
     [[62.0]]
     """
     sparse = as_matrix("sparse", sparse, axes=3)
-    rows, values = as_factor("input", input, (sparse.shape[1], None)), values_of(sparse)
+    rows, values = as_factor("input", input, (sparse.shape[1], None)), _primitives.values_of(sparse)
     relation = as_factor("relation", relation, (sparse.shape[2], rows.shape[1]), input)
     check_float("sparse", values, None, rows.device)
-    relations = Relations(pattern_of("sparse", sparse), None)
-    return as_torchdrug(relations, relation, rows, values, sum, mul)
+    adj = pattern_of("sparse", sparse).view(("target", "source", "relation"), None)
+    return _primitives.torchdrug_rspmm(adj, relation, rows, values, sum, mul)

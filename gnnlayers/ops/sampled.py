@@ -5,13 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers.graph._arguments import sampled_indices
-from gnnlayers.graph._checks import check_index
-from gnnlayers.graph._groupings import Edges
-from gnnlayers.ops._broadcast import broadcast
-from gnnlayers.ops._checks import as_rows
-from gnnlayers.ops._edges import reduce_edges, wants_gradient
-from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers._backend import as_rows, check_index
+from gnnlayers._primitives import Message, Operand, broadcast, sddmm
+from gnnlayers.graph import EDGE, SOURCE, TARGET, sampled_csr
 
 __all__ = ["sampled_add", "sampled_div", "sampled_mul", "sampled_sub"]
 
@@ -23,28 +19,23 @@ def _sampled(op: str, left: Tensor, right: Tensor, left_index: Any, right_index:
         dtype = torch.promote_types(left.dtype, right.dtype)
         left, right = left.to(dtype), right.to(dtype)
 
-    indices: list[Tensor | None] = []
-    grouped: dict[str, bool] = {}
-    names, counts, sides = [], [], []
+    names, counts = [], []
     for name, data, index in (("left", left, left_index), ("right", right, right_index)):
         if index is not None:
-            name = f"{name}_index"
-            check_index(name, index, (None,), data.device)
-            grouped["target" if grouped else "source"] = wants_gradient(data)
-        indices.append(index)
+            check_index(name := f"{name}_index", index, (None,), data.device)
         names.append(name)
         counts.append((data if index is None else index).shape[0])
-        sides.append(EDGE if index is None else len(grouped))
     if counts[0] != counts[1]:
         raise ValueError(f"{names[0]} and {names[1]} must be equally long, got {counts}")
+    if left_index is None and right_index is None:
+        return broadcast(("left", "right"), left, right, lambda a, b, _: getattr(torch, op)(a, b))
 
-    edges = Edges(counts[:1], [None])
-    if grouped:
-        edges = sampled_indices(indices, [left.shape[0], right.shape[0]]).edges(grouped, None)
+    adj = sampled_csr([left_index, right_index], [left.shape[0], right.shape[0]], left.device)
+    of_left = EDGE if left_index is None else TARGET
+    of_right = EDGE if right_index is None else TARGET if left_index is None else SOURCE
 
     def combine(lhs: Tensor, rhs: Tensor, shape: list[int]) -> Tensor:
-        message = Message(op, Operand(lhs, sides[0]), Operand(rhs, sides[1]))
-        return reduce_edges(edges, message, EDGE, shape=shape)
+        return sddmm(adj, Message(op, Operand(lhs, of_left), Operand(rhs, of_right)), shape=shape)
 
     return broadcast(("left", "right"), left, right, combine)
 
@@ -56,7 +47,7 @@ def sampled_add(
 
     Args:
         left, right: [rows, *]. The axes after the first broadcast, counted from the last.
-        left_index, right_index: Integers [M]. Their groupings are cached.
+        left_index, right_index: Integers [M]. Their sorting is cached.
 
     >>> sampled_add(torch.tensor([1.0, 2]), torch.ones(3), torch.tensor([1, 1, 0])).tolist()
     [3.0, 3.0, 2.0]

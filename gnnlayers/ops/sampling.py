@@ -1,4 +1,4 @@
-"""Uniform neighbour sampling, on the graph's own device."""
+"""Uniform neighbor sampling, on the graph's own device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers.graph import Graph
-from gnnlayers.graph._cache import cached
-from gnnlayers.graph._checks import as_index, checked_index
-from gnnlayers.graph._group import group
-from gnnlayers.graph._groupings import Groupings
+from gnnlayers._backend import as_index
+from gnnlayers.graph import (
+    CSR,
+    TARGET,
+    Graph,
+    as_csr,
+    cached,
+    check_inferred,
+    checked_index,
+    graph_of,
+    stated_size,
+)
 
 __all__ = ["Sample", "sample_neighbors"]
 
@@ -33,21 +40,23 @@ def check_fan_outs(num_neighbors: Sequence[int]) -> None:
         raise ValueError(f"num_neighbors must list counts, or -1 for all, got {num_neighbors!r}")
 
 
-def _by_kept_target(target: Tensor, mask: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
-    return group(target.masked_fill(~mask, -1), nodes)[1][:2]
+def _by_kept_target(target: Tensor, mask: Tensor, nodes: int) -> CSR:
+    return CSR.of_index(target.masked_fill(~mask, -1), nodes).prepare(TARGET)
 
 
-def incoming_edges(graph: Graph) -> tuple[Tensor | None, Tensor]:
-    """The order and the offsets of the edges that count, by target."""
+def incoming_edges(graph: Graph) -> tuple[CSR, CSR]:
+    """All of the graph's edges; and those that count, by their targets alone."""
     if not isinstance(graph, Graph):
         raise TypeError(f"graph must be a Graph, got {type(graph).__name__}")
     if graph.size[0] != graph.size[1]:
         raise ValueError(f"graph must have one set of nodes, got size {graph.size}")
-    graph._check_inferred("target")
-    if graph._mask is None:
-        return graph._groupings.grouped("target")[1][:2]
-    tensors = [graph._groupings.indices["target"], graph._mask]
-    return cached(_by_kept_target, tensors, graph.size[1], device=graph.device, constant=True)
+    if stated_size(graph)[1] is None:
+        check_inferred("edge_index", graph.size[1], graph.num_edges, "give the Graph its size")
+    adj = as_csr("graph", graph, graph.size, graph.device, "seeds")
+    if adj.mask is None:
+        return adj, adj.view(("target",), None).prepare(TARGET)
+    tensors = [adj.index(TARGET), adj.mask]
+    return adj, cached(_by_kept_target, tensors, graph.size[1], device=graph.device, constant=True)
 
 
 def _chosen(degree: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -89,25 +98,26 @@ def sample_neighbors(graph: Graph, seeds: Tensor, num_neighbors: Sequence[int]) 
     >>> sample.nodes.tolist(), sample.edges.tolist()
     ([3, 2, 1], [2, 1])
     """
-    order, offsets = incoming_edges(graph)
+    adj, incoming = incoming_edges(graph)
+    perm, rowptr = incoming.perm, incoming.rowptr
     check_fan_outs(num_neighbors)
     nodes = checked_index(as_index("seeds", seeds, (None,)), "seeds", graph.size[1])
-    nodes, indices = nodes.to(graph.device), graph._groupings.indices
+    nodes, indices = nodes.to(graph.device), adj.indices
     hops, added, done = [(nodes[:0].long(),) * 3], [len(nodes)], 0
     for count in num_neighbors:
         frontier = nodes[done:]
-        first = offsets[frontier].long()
-        owner, place = _chosen(offsets[frontier + 1] - first, count if len(frontier) else 0)
-        edges = first[owner] + place if order is None else order[first[owner] + place].long()
+        first = rowptr[frontier].long()
+        owner, place = _chosen(rowptr[frontier + 1] - first, count if len(frontier) else 0)
+        edges = first[owner] + place if perm is None else perm[first[owner] + place].long()
         target, done = owner + done, len(nodes)
         nodes, source = _joined(nodes, indices["source"][edges])
         hops.append((source, target, edges))
         added.append(len(nodes) - done)
 
     source, target, edges = (torch.cat(parts) for parts in zip(*hops, strict=True))
-    own, sizes = {"source": source.int(), "target": target.int()}, dict(graph._groupings.sizes)
+    own, sizes = {"source": source.int(), "target": target.int()}, dict(adj.sizes)
     if "relation" in indices:
         own["relation"] = indices["relation"][edges]
     sizes["source"] = sizes["target"] = len(nodes)
-    part = Graph._of(Groupings(own, sizes, ("target",)))
+    part = graph_of(CSR(own, sizes, ordered=("target",)))
     return Sample(part, nodes.long(), edges, added, [len(hop[0]) for hop in hops[1:]])

@@ -2,22 +2,11 @@
 
 from torch import Tensor
 
-from gnnlayers._backend.edits import snapshot
-from gnnlayers.graph._arguments import grouped_index, segments
-from gnnlayers.graph._checks import as_count
-from gnnlayers.graph._groupings import Edges
-from gnnlayers.ops._broadcast import flat_rows
-from gnnlayers.ops._checks import as_choice, as_rows
-from gnnlayers.ops._edges import reduce_edges
-from gnnlayers.ops._message import EDGE, Message, Operand
+from gnnlayers._backend import as_choice, as_count, as_rows, snapshot
+from gnnlayers._primitives import scatter
+from gnnlayers.graph import index_csr, segments
 
 __all__ = ["scatter_add", "segment_reduce"]
-
-
-def _reduce_rows(edges: Edges, x: Tensor, reducer: str) -> Tensor:
-    return flat_rows(
-        x, lambda rows: reduce_edges(edges, Message("copy", Operand(rows, EDGE)), 1, reducer)
-    )
 
 
 def segment_reduce(op: str, x: Tensor, offsets: Tensor) -> Tensor:
@@ -34,8 +23,8 @@ def segment_reduce(op: str, x: Tensor, offsets: Tensor) -> Tensor:
     """
     op = as_choice("op", op, ("sum", "mean", "min", "max"))
     x = as_rows("x", x)
-    edges = segments("offsets", offsets, x.shape[0], x.device)
-    return _reduce_rows(edges, snapshot(x) if op in ("min", "max") else x, op)
+    adj = segments("offsets", offsets, x.shape[0], x.device)
+    return scatter(adj, snapshot(x) if op in ("min", "max") else x, op)
 
 
 def scatter_add(x: Tensor, idx: Tensor, m: int) -> Tensor:
@@ -43,12 +32,11 @@ def scatter_add(x: Tensor, idx: Tensor, m: int) -> Tensor:
 
     Args:
         x: [M, *].
-        idx: Integers [M] in [0, m), in any order. Their grouping is cached.
+        idx: Integers [M] in [0, m), in any order. Their sorting is cached.
         m: The number of rows of the result.
 
     >>> scatter_add(torch.tensor([1.0, 2, 3]), torch.tensor([2, 0, 2]), 3).tolist()
     [2.0, 0.0, 4.0]
     """
     x = as_rows("x", x)
-    index = grouped_index("idx", idx, x.shape[:1], as_count("m", m), x.device)
-    return _reduce_rows(Edges.of_index(*index), x, "sum")
+    return scatter(index_csr("idx", idx, x.shape[:1], as_count("m", m), x.device), x)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import kernels, modes
-from gnnlayers.graph import _checks, _group
+from gnnlayers._backend import MOST_ROWS, as_index, modes
+from gnnlayers.graph import sort, value_ranges
 
 __all__ = ["index_sort"]
 
@@ -18,15 +18,15 @@ def index_sort(inputs: Tensor, max_value: int | None = None) -> tuple[Tensor, Te
     >>> index_sort(torch.tensor([2, 0, 2, 0, 1]))
     (tensor([0, 0, 1, 2, 2]), tensor([1, 3, 4, 0, 2]))
     """
-    keys, bound = _checks.as_index("inputs", inputs, (None,)), 0
+    keys, bound = as_index("inputs", inputs, (None,)), 0
     wide = keys.dtype == torch.int64
     if modes.can_read(keys):
-        ((low, high),) = _checks.value_ranges([keys])
+        ((low, high),) = value_ranges([keys])
         if max_value is not None and high > max_value:
             raise ValueError(
                 f"max_value must be at least the largest input, {high}, got {max_value}"
             )
         if low >= 0 and high < 2**62:
-            bound, wide = high + 1, high >= kernels.MOST_ROWS
-    values, order = _group.sort(keys if wide else keys.int(), bound)
-    return values.to(inputs.dtype), order.long()
+            bound, wide = high + 1, high >= MOST_ROWS
+    values, perm = sort(keys if wide else keys.int(), bound)
+    return values.to(inputs.dtype), perm.long()

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gnnlayers import Graph
 from gnnlayers.train._checkpoints import KEY, read_checkpoint, replacing
-from gnnlayers.train._tables import Table
-from gnnlayers.train.ranking import TripleSet
-from gnnlayers.train.triples import COLUMNS
+from gnnlayers.train.readers._tables import Table
+from gnnlayers.train.readers.triples import COLUMNS
+from gnnlayers.train.tasks.ranking import TripleSet
 
 _SCORES_A_BATCH = 2**20
 _FORMULA_STARTS = tuple("=+-@\t\r")

@@ -13,11 +13,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from gnnlayers.train._base import GraphData, Task
 from gnnlayers.train._checkpoints import KEY, LAST, AtomicCheckpointIO, SaveLast, read_checkpoint
 from gnnlayers.train._configs import config_names, resolve_configs
 from gnnlayers.train._messages import TerseParser, as_short_errors, fail, quiet_lightning
 from gnnlayers.train._predict import predict
+from gnnlayers.train.data._base import GraphData
+from gnnlayers.train.tasks._base import Task
 
 __all__ = ["main", "run"]
 

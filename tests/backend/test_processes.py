@@ -51,7 +51,7 @@ def test_the_narrower_instruction_sets_pass_the_kernel_tests(limit, monkeypatch)
         "-q",
         "-k",
         chosen,
-        Path(__file__).parents[1] / "ops",
+        *(Path(__file__).parents[1] / folder for folder in ("primitives", "ops")),
     ]
     done = subprocess.run([command[0], "-P", *command[1:]], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -5,12 +5,12 @@ import torch
 from torch_geometric import EdgeIndex
 
 import gnnlayers
-from gnnlayers._backend import kernels
+from gnnlayers._backend.modules import module_for
 from gnnlayers.graph import _cache
 from gnnlayers.nn import RGCNConv, SAGEConv
 from gnnlayers.ops import gspmm, sampled_sub, scatter_add, segment_matmul
 
-from support import awkward_graph
+from support import awkward_graph, native_calls
 
 
 @pytest.fixture
@@ -25,10 +25,9 @@ def x(device):
 
 
 @pytest.fixture
-def sorts(monkeypatch):
-    calls, group = [], kernels.group
-    monkeypatch.setattr(kernels, "group", lambda *args: calls.append(1) or group(*args))
-    return calls
+def sorts():
+    with native_calls("build_csr") as calls:
+        yield calls
 
 
 def assert_current(conv, x, edge_index, edge_type):
@@ -140,7 +139,8 @@ def test_entries_die_with_their_tensors_and_are_bounded(device, conv, x, monkeyp
     ids=["copy_", "a row", "inside"],
 )
 def test_an_edit_of_pygs_edge_index(device, conv, x, edit, monkeypatch):
-    monkeypatch.setattr(kernels, "checksum", lambda tensor: 0)  # as on a GPU, which takes none
+    # As on a GPU, which takes no checksum.
+    monkeypatch.setattr(module_for("cpu").Kernels, "checksum", lambda *_: 0)
     edge_index, edge_type = awkward_graph(device)
     edge_index, plain, values = EdgeIndex(edge_index), SAGEConv(4, 4).to(device), x[edge_type]
     calls = [

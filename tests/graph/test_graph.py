@@ -30,7 +30,7 @@ def test_a_graph_owns_its_edges(device):
     assert (graph.edge_index.tolist(), graph.mask.tolist()) == ([[0, 1], [1, 2]], [True, False])
 
 
-def test_masks_add_up_and_share_groupings(device):
+def test_masks_add_up_and_share_the_sorted_edges(device):
     graph = Graph(torch.zeros(2, 3, dtype=torch.long, device=device))
     first, second = torch.tensor([[1, 1, 0], [0, 1, 1]], device=device).bool()
     bare = graph.nbytes

@@ -85,7 +85,7 @@ def test_a_restored_pickle_does_not_name_gnnlayers(name):
     assert_same(results(pickle.loads(saved), *given), expected)
 
 
-def test_an_optimiser_and_a_checkpoint_carry_on(device):
+def test_an_optimizer_and_a_checkpoint_carry_on(device):
     x, edge_index = inputs(device)[:2]
     states = []
     for change in (accelerate, lambda model: model):
@@ -219,7 +219,7 @@ def test_logs_what_it_converts_and_leaves(caplog):
         "left mine (Mine): it is a subclass; derive it from gnnlayers.nn.GCNConv",
         "left other (GraphConv): gnnlayers has no such layer",
         "converted std (SAGEConv), but it runs PyG's code: aggr=std is not sum, mean, min or max",
-        "left normed (ParametrizedRGCNConv): it is parametrised; accelerate it before that",
+        "left normed (ParametrizedRGCNConv): it is parametrized; accelerate it before that",
         "left patched (GCNConv): its forward is replaced",
         "left scripted (SAGEConv): it is scripted",
     ]

@@ -234,7 +234,7 @@ def test_narrower_types(device, name, dtype):
 
 
 @each_layer
-def test_many_rows_go_through_the_typed_matmul(device, name):
+def test_many_rows_go_through_the_segment_matmul(device, name):
     edge_index, x = (
         torch.randint(20_000, (2, 30_000), device=device),
         double(20_000, 8, device=device),

@@ -243,7 +243,7 @@ def test_half_types_and_autocast(device, name):
 
 @pytest.mark.parametrize("name", NAMES[:2])
 def test_the_bias_gradient_of_many_rows(device, name, monkeypatch):
-    monkeypatch.setattr("gnnlayers.ops._bias._LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("gnnlayers._primitives.bias._LEAST_ELEMENTS", 0)
     edge_index, x = awkward_graph(device, 9, 9, hub=4)[0], double(9, 8, device=device)
     assert_as_pyg(name, device, {}, x, edge_index)
     assert_as_pyg(name, device, {}, x.detach(), edge_index)

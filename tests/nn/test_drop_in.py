@@ -29,8 +29,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
 
 def test_every_name_of_pygs_is_there():
     names = [name for name in dir(pyg) if not name.startswith("_")]
-    assert {name for name in names if getattr(nn, name) is not getattr(pyg, name)} == {*DROP_INS}
+    own = {*DROP_INS, "conv", "dense"}
+    assert {name for name in names if getattr(nn, name) is not getattr(pyg, name)} == own
     assert {*names} < {*dir(nn)}
+    assert (nn.conv.MessagePassing, nn.dense.Linear) == (pyg.MessagePassing, pyg.Linear)
     with pytest.raises(ImportError, match=r"cannot import name 'GCNconv' from 'gnnlayers\.nn'"):
         from gnnlayers.nn import GCNconv  # noqa: F401
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gnnlayers
-from gnnlayers._backend import kernels
+from gnnlayers._backend import core
 from gnnlayers.graph import _cache
 
 from layers import LAYERS, Stack, inputs, ours
@@ -53,7 +53,7 @@ def test_a_kernel_lets_other_threads_run():
     outs = torch.empty_like(keys), torch.empty(len(keys), dtype=torch.int32)
     go, seen, inside = threading.Event(), [], [False]
     other = threading.Thread(target=lambda: (go.wait(), seen.append(inside[0])))
-    interval = sys.getswitchinterval()
+    kernels, interval = core.on(keys), sys.getswitchinterval()
     other.start()
     sys.setswitchinterval(60)
     try:

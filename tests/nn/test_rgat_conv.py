@@ -11,6 +11,7 @@ from support import (
     assert_near,
     awkward_graph,
     leaf,
+    native_calls,
     peak_bytes,
     tracked,
 )
@@ -21,7 +22,7 @@ MULTIPLY = {"attention_mode": "multiplicative-self-attention"}
 @pytest.fixture(autouse=True, params=["found pairs", "all pairs"])
 def pairs(request, monkeypatch):
     if request.param == "found pairs":
-        monkeypatch.setattr("gnnlayers.ops._relational._MOST_PAIRS_AN_EDGE", 0)
+        monkeypatch.setattr("gnnlayers._primitives.relational._MOST_PAIRS_AN_EDGE", 0)
 
 
 def layers(device, **options):
@@ -66,11 +67,12 @@ def test_bipartite_input_and_a_masked_graph_match_pyg(device):
 
 
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
-def test_a_prepared_graph_is_not_grouped_again(device, flow, monkeypatch):
+def test_a_prepared_graph_is_not_sorted_again(device, flow):
     (ours, stock), edges = layers(device, flow=flow), awkward_graph(device, hub=9)
     graph, x = Graph(edges[0], 40, edges[1], 5).prepare(), double(40, 8, device=device)
-    monkeypatch.delattr("gnnlayers._backend.kernels.group")
-    assert_same(results(ours, x, graph), results(stock, x, *edges))
+    with native_calls("build_csr", "sort") as sorts:
+        assert_same(results(ours, x, graph), results(stock, x, *edges))
+    assert not sorts
 
 
 def test_a_checkpoint_recomputes_after_another_layer_found_the_pairs(device):

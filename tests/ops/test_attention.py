@@ -105,7 +105,7 @@ def test_any_sizes(device, score, nodes, count, heads, width, edge):
 @each_score
 @pytest.mark.parametrize(("heads", "width"), [(3, 8), (8, 32), (11, 20)])
 def test_few_nodes_of_many_edges_match_the_formula(device, score, heads, width):
-    """On a GPU, the slabs of heads then take turns."""
+    """On a GPU, the tiles of heads then take turns."""
     edge_index, size = torch.randint(7, (2, 4000)).to(device), (9, 8)
     inputs = operands(score, size, heads, width, device=device, dtype=torch.float64)
     assert_follows_formula(score, edge_index, size, inputs)
@@ -368,7 +368,7 @@ def test_passes_opcheck(device, score):
     graph = Graph(awkward_graph(device, 6, 6, hub=2)[0], 6).prepare()
     inputs = operands(score, (6, 6), 2, 8, graph.num_edges, device=device)
     checked = opcheck_calls(lambda: call(score, graph, *inputs, dropout=0.5).sum().backward())
-    assert checked == {"attend", "attend_gradient"}
+    assert checked == {"attention", "attention_backward"}
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_bad_input(call, message):
 def test_opcheck(device):
     graph, weights = random_graph(device, 5, 5, 12), leaf(12, device=device)
     names = opcheck_calls(lambda: csrmm(graph, weights, graph, weights)[1].sum().backward())
-    assert {"product_pattern", "sparse_product"} <= names
+    assert {"spgemm_pattern", "spgemm"} <= names
 
 
 def test_a_graph_counts_the_bytes_that_a_product_adds(device):

@@ -319,10 +319,10 @@ def test_opcheck(device):
         segment_matmul(x, ptr_of([2, 0, 3]), weight, bias).sum().backward()
         gather_mm(x, weight, idx_b=torch.tensor([2, 0, 2, 2, 0], device=device))
 
-    names = {"place_ptr", "typed_matmul", "weight_gradient", "check_index", "group"}
+    names = {"check_ptr", "build_csr", "segment_matmul", "segment_matmul_weight_gradient"}
     assert opcheck_calls(calls) == names
     lists = opcheck_calls(lambda: grouped_matmul([x, x], list(weight[:2]))[1].sum().backward())
-    assert lists == {"typed_matmul", "weight_gradient"}
+    assert lists == {"segment_matmul", "segment_matmul_weight_gradient"}
 
 
 @pytest.mark.usefixtures("fresh_compiler")

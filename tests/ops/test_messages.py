@@ -319,4 +319,4 @@ def test_opcheck(device, reducer):
     graph = small_graph(device, hub=3)
     x, w = leaf(SOURCES, 2, 3, device=device), leaf(graph.num_edges, 2, 1, device=device)
     names = opcheck_calls(lambda: gspmm(graph, "mul", reducer, x, w).sum().backward())
-    assert {"reduce_edges", "dot_edges"} <= names
+    assert {"spmm", "sddmm"} <= names

@@ -215,7 +215,7 @@ def test_passes_opcheck(device):
     graph = Graph(edges[0], 6, edges[1], 5).prepare()
     inputs = operands(leaf, len(edges[1]), 2, 4, device, nodes=6)
     checked = opcheck_calls(lambda: rspmm(graph, *inputs, sum="max").sum().backward())
-    assert checked == {"relate", "relate_gradient"}
+    assert checked == {"rspmm", "rspmm_backward"}
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 """The sampled ops."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from gnnlayers import ops
-from gnnlayers._backend import kernels
 
-from support import assert_differentiable_twice, assert_matches_formula, leaf, on_grid
+from support import assert_differentiable_twice, assert_matches_formula, leaf, native_calls, on_grid
 
 
 @pytest.mark.parametrize("indexed", [(True, True), (True, False), (False, True), (False, False)])
@@ -43,10 +40,12 @@ def test_a_divisor_that_no_index_names_may_be_zero(device):
 
 def test_the_rows_of_one_edge_index_are_sorted_once(device):
     edge_index, x = torch.randint(5, (2, 30), device=device), leaf(5, 3, device=device)
-    with mock.patch.object(kernels, "group", wraps=kernels.group) as group:
-        for _ in range(3):
-            ops.sampled_sub(x, x, edge_index[0], edge_index[1])
-        assert group.call_count == 1
+    ops.sampled_sub(x, x, edge_index[0], edge_index[1])
+    with native_calls("build_csr") as sorts:
+        ops.sampled_sub(x, x, edge_index[0], edge_index[1])
+        assert not sorts
+        ops.sampled_sub(x, x, edge_index[0].clone(), edge_index[1])
+        assert sorts
     for _ in range(2):
         for a, b in ((0, 1), (1, 0), (1, 1)):
             out = ops.sampled_sub(x, 2 * x, edge_index[a], edge_index[b])

@@ -60,7 +60,7 @@ def test_every_subset_is_as_likely_and_the_seed_decides(device):
     assert list(counts.values()) == pytest.approx([2000] * 10, abs=200)
 
 
-def test_all_neighbours_give_the_whole_graphs_result(device):
+def test_all_neighbors_give_the_whole_graphs_result(device):
     edge_index, edge_type = awkward_graph(device, hub=300)
     whole, x = Graph(edge_index, 40, edge_type), torch.randn(40, 8, device=device)
     conv, seeds = nn.RGCNConv(8, 8, 5).to(device), torch.tensor([1, 39, 7], device=device)

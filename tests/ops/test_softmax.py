@@ -137,4 +137,4 @@ def test_bad_input(call, message):
 def test_opcheck(device):
     graph, x = Graph(torch.tensor([[0, 1, 2], [1, 1, 0]], device=device)), leaf(3, 2, device=device)
     names = opcheck_calls(lambda: edge_softmax(graph, x).square().sum().backward())
-    assert {"softmax", "softmax_gradient"} <= names
+    assert {"edge_softmax", "edge_softmax_backward"} <= names

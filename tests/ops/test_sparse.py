@@ -1,20 +1,18 @@
 """The ops on torch's sparse matrices."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from gnnlayers.graph import _checks
+from gnnlayers._primitives import values_of, with_values
 from gnnlayers.ops import generalized_spmm, masked_matmul, sparse_matmul
-from gnnlayers.ops._sparse_values import values_of, with_values
 
 from support import (
     assert_differentiable_twice,
     assert_matches_formula,
     assert_near,
     leaf,
+    native_calls,
     on_grid,
     peak_bytes,
     reduce_groups,
@@ -168,9 +166,10 @@ def test_a_pattern_is_checked_once_and_again_when_it_changes(device):
         matrix = torch.sparse_csr_tensor(offsets, columns, x.new_full((2,), scale), (2, 2))
         return sparse_matmul(matrix, x).tolist()
 
-    with mock.patch.object(_checks, "check_range", wraps=_checks.check_range) as check:
-        assert [product(1), product(2)] == [[1, 10], [2, 20]]
-        assert check.call_count == 1
+    assert product(1) == [1, 10]
+    with native_calls("build_csr") as sorts:
+        assert product(2) == [2, 20]
+    assert not sorts
     columns[0] = 1
     assert product(1) == [10, 10]
     offsets[1] = 0

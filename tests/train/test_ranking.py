@@ -6,7 +6,7 @@ import torch
 from scipy.stats import binom
 
 from gnnlayers.train import TripleSet, filtered_ranks, ranking_metrics
-from gnnlayers.train.ranking import sample_negatives, sampled_hits
+from gnnlayers.train.tasks.ranking import sample_negatives, sampled_hits
 
 
 def rank_by_sorting(scores, target, known):

@@ -1,5 +1,0 @@
-#include "cuda/matmul/tiling.cuh"
-
-namespace gnnlayers::cuda {
-const MatmulVariant kBFloat16 = kVariant<__nv_bfloat16, Math::kHalf>;
-}

@@ -1,5 +1,0 @@
-#include "cuda/matmul/tiling.cuh"
-
-namespace gnnlayers::cuda {
-const MatmulVariant kTf32 = kVariant<float, Math::kTf32>;
-}

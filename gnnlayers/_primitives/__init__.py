@@ -1,0 +1,25 @@
+"""One file for each kernel, with its reference and its backward. Arguments are already checked."""
+
+from gnnlayers._primitives import legacy, message_backward
+from gnnlayers._primitives.attention import Attended, attention
+from gnnlayers._primitives.attention_reference import Operands
+from gnnlayers._primitives.bias import with_bias
+from gnnlayers._primitives.broadcast import broadcast, flat_rows
+from gnnlayers._primitives.dropout import check_rate
+from gnnlayers._primitives.matmul import Factors, grouped_matmul, segment_matmul, unsorted_matmul
+from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
+from gnnlayers._primitives.norm import WIDEST_NORM, layer_norm
+from gnnlayers._primitives.relational import (
+    cheapest_pairs,
+    pair_products,
+    relational_lookup,
+    relational_sum,
+    with_root_weight,
+)
+from gnnlayers._primitives.rspmm import degrees, rspmm, torchdrug_rspmm
+from gnnlayers._primitives.scalers import degree_scalers, scaled_linear
+from gnnlayers._primitives.sddmm import gather, sddmm
+from gnnlayers._primitives.softmax import softmax
+from gnnlayers._primitives.sparse_values import values_of, with_values
+from gnnlayers._primitives.spgemm import Matrix, csr_of, spgemm
+from gnnlayers._primitives.spmm import aggregate, scatter, spmm

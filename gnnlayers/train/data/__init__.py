@@ -1,0 +1,1 @@
+"""Data modules: a graph on the device, its splits and its batches."""

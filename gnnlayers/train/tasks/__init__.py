@@ -1,0 +1,1 @@
+"""A loss and metrics around a model."""
