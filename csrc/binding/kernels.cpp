@@ -2,6 +2,8 @@
 // strides a kernel cannot take. gnnlayers/_backend/_cpu.pyi says what each argument is.
 #include "binding/kernels.h"
 
+#include <pybind11/eval.h>
+
 #include <optional>
 #include <string_view>
 
@@ -408,26 +410,36 @@ void call_spgemm(Call& call, py::handle a, py::handle b, py::handle c, int width
                               index_at(GNN_FIELD(arrays, "indices"), kEdge)});
 }
 
+template <class Result, class... Given>
+void add_method(py::handle kernels, const char* name, Result (*function)(Call&, Given...)) {
+  const auto method = [function](const py::tuple& on, Given... given) {
+    Call call(on);
+    return function(call, given...);
+  };
+  kernels.attr(name) = py::cpp_function(method, py::name(name), py::is_method(kernels));
+}
+
 }  // namespace
 
 void bind_kernels(py::module_& module) {
   module.attr("CHUNK") = kChunk;
   module.attr("REPORT_BYTES") = kReports * sizeof(Report);
   module.def("is_in_range", is_in_range, py::call_guard<py::gil_scoped_release>());
-  py::class_<Call>(module, "Kernels", py::module_local())
-      .def(py::init<py::object, int, int, uintptr_t, int, py::object>())
-      .def("sort", call_sort)
-      .def("checksum", call_checksum)
-      .def("build_csr", call_build_csr)
-      .def("spmm", call_spmm)
-      .def("sddmm", call_sddmm)
-      .def("attention", call_attention)
-      .def("rspmm", call_rspmm)
-      .def("layer_norm", call_layer_norm)
-      .def("segment_matmul", call_matmul<segment_matmul>)
-      .def("weight_gradient", call_matmul<weight_gradient>)
-      .def("spgemm_pattern", call_spgemm_pattern)
-      .def("spgemm", call_spgemm);
+  // A tuple, since making an instance of a bound class would take as long as a small kernel.
+  const py::object kernels = py::eval("type('Kernels', (tuple,), {'__slots__': ()})", py::dict());
+  module.attr("Kernels") = kernels;
+  add_method(kernels, "sort", call_sort);
+  add_method(kernels, "checksum", call_checksum);
+  add_method(kernels, "build_csr", call_build_csr);
+  add_method(kernels, "spmm", call_spmm);
+  add_method(kernels, "sddmm", call_sddmm);
+  add_method(kernels, "attention", call_attention);
+  add_method(kernels, "rspmm", call_rspmm);
+  add_method(kernels, "layer_norm", call_layer_norm);
+  add_method(kernels, "segment_matmul", call_matmul<segment_matmul>);
+  add_method(kernels, "weight_gradient", call_matmul<weight_gradient>);
+  add_method(kernels, "spgemm_pattern", call_spgemm_pattern);
+  add_method(kernels, "spgemm", call_spgemm);
 }
 
 }  // namespace gnnlayers

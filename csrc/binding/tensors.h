@@ -85,13 +85,15 @@ inline Axes strides(py::handle tensor) { return Axes(call(tensor, GNN_NAME("stri
 // makes alive until it ends.
 class Call {
  public:
-  // `guard` is None, or a context manager that makes the device the current one.
-  Call(py::object like, int dtype, int device, uintptr_t stream, int threads, py::object guard)
-      : dtype(static_cast<DType>(dtype)),
-        like_(std::move(like)),
-        guard_(std::move(guard)),
-        context_{device, reinterpret_cast<void*>(stream), threads,
-                 [this](size_t bytes) { return allocate(bytes); }} {
+  // Of a `Kernels`. Its guard is None, or a context manager that makes the device the current one.
+  enum Field { kLike, kDtype, kDevice, kStream, kThreadCount, kGuard };
+
+  explicit Call(const py::tuple& on)
+      : dtype(static_cast<DType>(on[kDtype].cast<int>())),
+        like_(on[kLike]),
+        guard_(on[kGuard]),
+        context_{on[kDevice].cast<int>(), reinterpret_cast<void*>(on[kStream].cast<uintptr_t>()),
+                 on[kThreadCount].cast<int>(), [this](size_t bytes) { return allocate(bytes); }} {
     if (!guard_.is_none()) guard_.attr("__enter__")();
   }
   Call(const Call&) = delete;

@@ -20,7 +20,7 @@ from gnnlayers._backend.edits import reshaped_result, shape_only, snapshot
 from gnnlayers._backend.fallback import FallbackError, FallbackWarning, fall_back, strict
 from gnnlayers._backend.fused import FusedPrimitive
 from gnnlayers._backend.modules import describe_builds, why_unserved
-from gnnlayers._backend.primitive import Gradients, Needs, Primitive, Saved, primitive, runs_direct
+from gnnlayers._backend.primitive import ByName, Needs, Primitive, primitive, runs_direct
 from gnnlayers._backend.schema import OptTensor
 from gnnlayers._backend.tensors import (
     FLOATS,

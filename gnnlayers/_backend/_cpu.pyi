@@ -2,7 +2,6 @@
 and named tuples by their fields. Arguments are checked, and outputs are contiguous."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -27,9 +26,8 @@ def prefer_huge_pages(address: int, size: int, /) -> None: ...
 def release_freed_memory() -> None: ...
 
 # fmt: off
-class Kernels:
-    def __init__(self, like: Tensor, dtype: int, device: int, stream: int, threads: int,
-                 guard: AbstractContextManager[Any] | None, /) -> None: ...
+class Kernels(tuple[Tensor, int, int, int, int, Any]):
+    """A tensor, its dtype's number, its device's, the stream, the threads, and a device guard."""
     def checksum(self, tensor: Tensor, /) -> int: ...
     def sort(self, keys: Tensor, bits: int, sorted_keys: Tensor, perm: Tensor, /) -> None: ...
     def build_csr(self, indices: list[Tensor], sizes: list[int], built: _Built, reports: _Maybe,

@@ -24,9 +24,9 @@ def on(like: Tensor) -> "Kernels":
     """The kernels for the device and the dtype of `like`, on the current stream."""
     dtype, device = FLOATS.get(like.dtype, 0), like.get_device()
     if device < 0:
-        return module_for("cpu").Kernels(like, dtype, 0, 0, torch.get_num_threads(), None)
+        return module_for("cpu").Kernels((like, dtype, 0, 0, torch.get_num_threads(), None))
     guard = None if device == modes.current_device() else torch.cuda.device(device)
-    return module_for("cuda").Kernels(like, dtype, device, modes.current_stream(device), 0, guard)
+    return module_for("cuda").Kernels((like, dtype, device, modes.current_stream(device), 0, guard))
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

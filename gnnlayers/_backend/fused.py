@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import core
-from gnnlayers._backend.primitive import Gradients, Needs, Primitive, primitive
+from gnnlayers._backend.primitive import ByName, Needs, Primitive, primitive
 
 
 class FusedPrimitive(Primitive):
@@ -17,7 +17,7 @@ class FusedPrimitive(Primitive):
 
     _backward: ClassVar[Any]
 
-    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> Gradients:
+    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         """By the kernels, and contiguous. The last axis of `grad` is contiguous too."""
         raise NotImplementedError
 
@@ -25,7 +25,7 @@ class FusedPrimitive(Primitive):
         """As `flops`, of `gradients`."""
         return 0
 
-    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> Gradients:
+    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
         if grads[0] is None:
             return dict.fromkeys(needs)
         call = self._backward(self, grads[0], [*needs], [*outputs])

@@ -33,7 +33,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _functorch = torch._C._functorch
-_WORLD = torch.distributed.distributed_c10d._world if torch.distributed.is_available() else None
+_WORLD = getattr(getattr(torch.distributed, "distributed_c10d", None), "_world", None)
 _module = torch.nn.modules.module
 _GLOBAL_HOOKS = (
     _module._global_forward_pre_hooks,
@@ -45,7 +45,7 @@ _GLOBAL_HOOKS = (
 
 def is_traced() -> bool:
     """Whether something records or intercepts ops, to which a direct kernel call is invisible."""
-    return is_compiling() or _dispatch_modes() > 0 or _jit_trace() is not None
+    return is_dynamo_compiling() or _dispatch_modes() > 0 or _jit_trace() is not None
 
 
 def is_transformed() -> bool:
@@ -90,7 +90,9 @@ def why_only_torch() -> str | None:
 
 
 def is_distributed() -> bool:
-    return _WORLD is not None and _WORLD._default_pg is not None
+    if (group := getattr(_WORLD, "_default_pg", False)) is not False:  # without three more calls
+        return group is not None
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
@@ -122,15 +124,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and stream_is_capturing()
 
 
-def _has_values(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN and (
-        not stream_is_capturing() if tensor.is_cuda else not tensor.is_meta
-    )
-
-
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at the tensor's values."""
-    return not is_traced() and _has_values(tensor) and not is_batched(tensor)
+    if is_traced() or type(tensor) not in PLAIN or is_batched(tensor):
+        return False
+    return not stream_is_capturing() if tensor.is_cuda else not tensor.is_meta
 
 
 def is_batched(tensor: Tensor) -> bool:
@@ -148,11 +146,6 @@ def all_samples(tensor: Tensor) -> Tensor:
 def loads_values_later() -> bool:
     """Whether `torch.load` is reading its old format, in which the tensors' values come last."""
     return any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
-
-
-def can_keep(tensor: Tensor) -> bool:
-    """Whether what is computed from the tensor now is a real tensor that may outlive the call."""
-    return is_eager() and _has_values(tensor)
 
 
 def outside_inference(build: Callable[[], Built]) -> Built:

@@ -16,10 +16,8 @@ from gnnlayers._backend.modules import SERVED, why_unserved
 from gnnlayers._backend.schema import Schema
 from gnnlayers._backend.tensors import dense, why_redefined, written_out
 
-# All three go by the tensors' names, which schema.py gives.
-Saved = dict[Any, Any]
+ByName = dict[Any, Any]  # tensors or None, by the names that schema.py gives them
 Needs = dict[Any, torch.Size]  # the shapes of those that want a gradient
-Gradients = dict[Any, Any]
 
 Kind = TypeVar("Kind", bound="type[Primitive]")
 
@@ -73,14 +71,14 @@ class Primitive:
         """Computes the outputs in plain torch, which differentiates them by itself."""
         raise NotImplementedError
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         """Sets to None what `backward` does not read, and returns the outputs that it reads.
 
         One that keeps its first output keeps its inputs too, to find it again if it is edited.
         """
         return ()
 
-    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> Gradients:
+    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
         """Each needed gradient, made of differentiable calls. An unused output's grad is None."""
         raise NotImplementedError
 
@@ -88,11 +86,11 @@ class Primitive:
         """For `FlopCounterMode`, which counts matrix products alone."""
         return 0
 
-    def tensors(self) -> Saved:
+    def tensors(self) -> ByName:
         tensors = self._schema.split(self)[0]
         return dict(zip(self._schema.names(len(tensors)), tensors, strict=True))
 
-    def gradients_by_reference(self, grad: Tensor, needs: Iterable[Any]) -> Gradients:
+    def gradients_by_reference(self, grad: Tensor, needs: Iterable[Any]) -> ByName:
         """Of the first output."""
         again, inputs = torch.is_grad_enabled(), self.tensors()
         with torch.enable_grad():

@@ -43,15 +43,6 @@ def from_arguments({parameters}):
 """
 
 
-def _flat(items: Sequence[Any]) -> list[Any]:
-    return [tensor for item in items for tensor in item]
-
-
-def _items(kind: Any, flat: Sequence[Any]) -> list[Any]:
-    step = len(kind._fields)
-    return [kind(*flat[at : at + step]) for at in range(0, len(flat), step)]
-
-
 class Schema:
     split: Callable[[Any], tuple[list[Any], list[Any]]]  # into its tensors, and all else
     join: Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -59,7 +50,7 @@ class Schema:
     from_arguments: Callable[..., Any]
 
     def __init__(self, kind: type) -> None:
-        self._scope: dict[str, Any] = {"flat": _flat, "items": _items, "new": tuple.__new__}
+        self._scope: dict[str, Any] = {"new": tuple.__new__}
         self._tensors: dict[str, str] = {}  # each one's variable, and its path
         self._constants: dict[str, str] = {}
         self._listed: dict[str, str] = {}
@@ -112,11 +103,12 @@ class Schema:
         self._scope[f"{name}_type"] = kind
         if is_list:
             self._item_fields = getattr(kind, "_fields", ())
-            flat = f"flat({path})" if self._item_fields else path
+            flat = f"[leaf for item in {path} for leaf in item]" if self._item_fields else path
             self._listed[f"*{name}"] = f"*{flat}"
             self._parameters.append(f"Tensor?[] {name}")
             self._arguments.append(flat)
-            return f"items({name}_type, {name})" if self._item_fields else name
+            items = f"zip(*[iter({name})] * {len(self._item_fields)})"
+            return f"[new({name}_type, item) for item in {items}]" if self._item_fields else name
         if hasattr(kind, "unflatten"):
             self._constants[name] = path
             self._parameters += [f"Tensor?[] {name}", f"SymInt[] {name}_sizes"]

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gnnlayers._backend import (
+    ByName,
     FusedPrimitive,
-    Gradients,
     Needs,
-    Saved,
     accumulator,
     cast,
     core,
@@ -81,11 +80,11 @@ class Attention(FusedPrimitive):
         out = weighted(self.adj, dropped(weights, self.seed, self.dropout), operands, edge)
         return [out if self.operands.value.dim() == 3 else out.flatten(1)]
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         saved["operands.bias"] = shape_only(self.operands.bias)
         return outputs[1:]
 
-    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> Gradients:
+    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         operands, normalizers, found = self.operands, outputs[0], {}
         buffers = {"att": operands.att, "upstream": grad, **dict(zip(_OUTPUTS[1:], outputs))}  # noqa: B905
         for (name, key), like in zip(_GRADIENTS.items(), operands, strict=False):

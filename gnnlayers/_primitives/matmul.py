@@ -12,16 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import (
-    Gradients,
-    Needs,
-    Primitive,
-    Saved,
-    core,
-    modes,
-    primitive,
-    runs_direct,
-)
+from gnnlayers._backend import ByName, Needs, Primitive, core, modes, primitive, runs_direct
 from gnnlayers._primitives.matmul_reference import Tiles, add_rows, take_rows
 from gnnlayers._primitives.message import Epilogue, Message, Operand
 from gnnlayers._primitives.spmm import SpMM
@@ -134,7 +125,7 @@ class SegmentMatmul(Primitive):
         sizes = [(x, weight.shape[self.ptr is not None :]) for x, weight, _ in self.factors]
         return sum(2 * _positions(x, self.gather) * math.prod(shape) for x, shape in sizes)
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         for i in range(len(outputs)):
             saved[i, "bias"] = None
             if (i, "weight") not in needs:
@@ -143,7 +134,7 @@ class SegmentMatmul(Primitive):
                 saved[i, "weight"] = None
         return ()
 
-    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> Gradients:
+    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
         grads = [g if g is None or g.stride(-1) == 1 else g.contiguous() for g in grads]
         first, found = self.factors[0], dict.fromkeys(needs)
         both = len(grads) == 1 and first.x is not None and first.weight is not None
@@ -171,7 +162,7 @@ class SegmentMatmul(Primitive):
             found.update(zip([(i, kind) for kind in kinds for i in for_weight], outs, strict=True))
         return found
 
-    def _both_gradients(self, grad: Tensor, biased: bool) -> Gradients:
+    def _both_gradients(self, grad: Tensor, biased: bool) -> ByName:
         """In one call, which has no derivative."""
         ((x, weight, _),), (gather, _, csr) = self.factors, self.gather
         d_x, d_weight = core.empty_like(x), core.empty(x, *weight.shape)
@@ -231,7 +222,7 @@ class WeightGradient(Primitive):
         terms = sum(_positions(x, self.gather) * x.shape[1] * y.shape[1] for x, y in self.pairs)
         return 2 * terms // max(math.prod(self.lead[1:]), 1)
 
-    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> Gradients:
+    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
         heads, ptr, found = math.prod(self.lead[1:]), self.ptr, {}
         for i, (x, y) in enumerate(self.pairs):
             weight, *bias = grads[i :: len(self.pairs)]

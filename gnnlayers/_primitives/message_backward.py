@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import Gradients, Needs, fall_back, modes
+from gnnlayers._backend import ByName, Needs, fall_back, modes
 from gnnlayers._primitives.bias import column_sums
 from gnnlayers._primitives.combines import COMBINES, CURVED, AsMessage, ByFunctor
 from gnnlayers._primitives.message import (
@@ -37,7 +37,7 @@ class _Scalar(NamedTuple):
     upstream: Operand
     mask: BackwardMask
 
-    def gradients(self, needs: Needs, of_lhs: Epilogue = NO_EPILOGUE) -> Gradients:
+    def gradients(self, needs: Needs, of_lhs: Epilogue = NO_EPILOGUE) -> ByName:
         (name, lhs, rhs, weight), found = self.message, {}
         _, d_lhs, d_rhs = COMBINES[name]
         if _RHS in needs:
@@ -107,7 +107,7 @@ class _Scalar(NamedTuple):
             return (dots.sum(1) if size[1:] == (1, 1) else dots).to(like.dtype).view(size)
         return total.sum_to_size(size) if broadcasts else total
 
-    def square_gradients(self, needs: Needs) -> Gradients:
+    def square_gradients(self, needs: Needs) -> ByName:
         """With the squared combine: that of a sum or a product is a message of the squares."""
         name, lhs, rhs, weight = self.message
         squares = [op if op.data is None else Operand(op.data.square(), op.by) for op in (lhs, rhs)]
@@ -144,9 +144,9 @@ def _needs_reference(name: str, grad: Tensor) -> bool:
     return found
 
 
-def _sum_backward(call: SpMM, grad: Tensor, needs: Needs, shares: Sequence[Tensor]) -> Gradients:
+def _sum_backward(call: SpMM, grad: Tensor, needs: Needs, shares: Sequence[Tensor]) -> ByName:
     (combine, lhs, rhs, weight), (scale, addend, eps) = call.message, call.epilogue
-    found: Gradients = {}
+    found: ByName = {}
     of_lhs = NO_EPILOGUE
     if _EPS in needs:
         found[_EPS] = (grad * addend).sum().view(1)
@@ -178,15 +178,13 @@ def _sum_backward(call: SpMM, grad: Tensor, needs: Needs, shares: Sequence[Tenso
     return found | scalar.gradients(needs, of_lhs)
 
 
-def _spmm_backward(
-    call: SpMM, grads: Sequence[Any], needs: Needs, outs: Sequence[Any]
-) -> Gradients:
+def _spmm_backward(call: SpMM, grads: Sequence[Any], needs: Needs, outs: Sequence[Any]) -> ByName:
     name = call.message.combine
     if name in CURVED and grads[0] is not None and _needs_reference(name, grads[0]):
         return call.gradients_by_reference(grads[0], needs)
     if grads[0] is not None and call.reduce in ("sum", "mean"):
         return _sum_backward(call, grads[0], needs, outs)
-    found: Gradients = dict.fromkeys(needs)
+    found: ByName = dict.fromkeys(needs)
     for k, statistic in enumerate(MOMENTS if call.reduce == "moments" else [call.reduce]):
         if (grad := grads[k]) is None:
             continue
@@ -203,7 +201,7 @@ def _spmm_backward(
     return found
 
 
-def _sddmm_backward(call: SDDMM, grads: Sequence[Any], needs: Needs, _: Sequence[Any]) -> Gradients:
+def _sddmm_backward(call: SDDMM, grads: Sequence[Any], needs: Needs, _: Sequence[Any]) -> ByName:
     message, upstream, dot = call.message, Operand(grads[0], EDGE), call.dot
     if message.combine in CURVED and _needs_reference(message.combine, grads[0]):
         return call.gradients_by_reference(grads[0], needs)

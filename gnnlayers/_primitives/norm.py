@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import FusedPrimitive, Gradients, accumulator, core, primitive
+from gnnlayers._backend import ByName, FusedPrimitive, accumulator, core, primitive
 
 WIDEST_NORM = 128
 
@@ -36,7 +36,7 @@ class LayerNorm(FusedPrimitive):
         out = torch.layer_norm(self.x.to(weight.dtype), weight.shape, weight, self.bias, self.eps)
         return [(out.relu() if self.relu else out).to(self.x.dtype)]
 
-    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> Gradients:
+    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         (d_x,), sums = self.allocate(), self.weight.new_empty(self._parts(), 2, self.x.shape[1])
         core.on(d_x).layer_norm(self, grad, self._parts(), d_x, sums)
         d_weight, d_bias = sums.sum(0)

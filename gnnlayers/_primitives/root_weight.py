@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import FusedPrimitive, Gradients, Needs, Saved, core, primitive, shape_only
+from gnnlayers._backend import ByName, FusedPrimitive, Needs, core, primitive, shape_only
 from gnnlayers._primitives import matmul
 from gnnlayers._primitives.matmul import Factors, Product, Rows
 from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
@@ -66,12 +66,12 @@ class WithRootWeight(FusedPrimitive):
         own = self.x.shape[0] * self.root.numel()
         return 2 * sum({"x": typed + own, "weight": typed, "root": own}.get(n, 0) for n in needs)
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         for name in ["bias"] if "x" in needs else ["bias", "weight", "root"]:
             saved[name] = shape_only(saved[name])
         return [outputs[1] if "weight" in needs else None]
 
-    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> Gradients:
+    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         names = [*needs, "root"] if "bias" in needs and "root" not in needs else needs
         found = {name: core.empty_like(getattr(self, name)) for name in names}
         d_sums = own = None

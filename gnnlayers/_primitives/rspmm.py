@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import (
+    ByName,
     FusedPrimitive,
-    Gradients,
     OptTensor,
     accumulator,
     as_choice,
@@ -73,7 +73,7 @@ class RSpMM(FusedPrimitive):
     def reference(self) -> list[Tensor]:
         return [rspmm_reference(self)]
 
-    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> Gradients:
+    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         found = {name: core.empty_like(getattr(self, name)) for name in needs}
         (batch, _, width), wide, own = self.input.shape, accumulator(grad.dtype), None
         if self.boundary is not None:

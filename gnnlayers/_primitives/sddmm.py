@@ -5,7 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from gnnlayers._backend import Needs, Primitive, Saved, accumulator, core, primitive, wants_gradient
+from gnnlayers._backend import (
+    ByName,
+    Needs,
+    Primitive,
+    accumulator,
+    core,
+    primitive,
+    wants_gradient,
+)
 from gnnlayers._primitives.broadcast import flat_rows
 from gnnlayers._primitives.combines import LINEAR
 from gnnlayers._primitives.message import ABSENT, NO_MASK, BackwardMask, Message, Operand
@@ -42,7 +50,7 @@ class SDDMM(Primitive):
             return [messages.terms.to(self.message.lhs.data.dtype)]
         return [(messages.terms * messages.gather(self.dot)).sum(-1)]
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         if self.message.combine in LINEAR and not {"message.weight.data", "dot.data"} & {*needs}:
             saved["message.lhs.data"] = saved["message.rhs.data"] = None
         return ()

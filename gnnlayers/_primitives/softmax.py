@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import FusedPrimitive, Gradients, Needs, Saved, accumulator, core, primitive
+from gnnlayers._backend import ByName, FusedPrimitive, Needs, accumulator, core, primitive
 from gnnlayers._primitives.broadcast import flat_rows
 from gnnlayers._primitives.message import Message, Operand
 from gnnlayers._primitives.sddmm import SDDMM, sddmm
@@ -41,10 +41,10 @@ class Softmax(FusedPrimitive):
         total = scatter(adj, terms)
         return [sddmm(adj, _with_row("div", terms, torch.where(total == 0, 1, total)))]
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         return outputs
 
-    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> Gradients:
+    def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         adj, weights, shape = self.adj, Operand(outputs[0], EDGE), grad.shape[1:]
         (mean,) = SpMM(adj, Message("mul", weights, Operand(grad, EDGE)), shape).kernel()
         return {"scores": SDDMM(adj, _with_row("sub", grad, mean), shape).kernel(weights)[0]}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import Gradients, Needs, OptTensor, Primitive, accumulator, core, primitive
+from gnnlayers._backend import ByName, Needs, OptTensor, Primitive, accumulator, core, primitive
 from gnnlayers.graph import CSR, Arrays
 
 
@@ -101,7 +101,7 @@ class SpGEMM(Primitive):
         zeros = terms.new_zeros(len(getattr(self, self.unknown).row))
         return [zeros.index_add(0, wanted, terms).to(left.dtype)]
 
-    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> Gradients:
+    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
         found = {}
         for name in needs:
             a, b, c = self._matrices({self.unknown: grads[0], name[0]: None})
@@ -119,4 +119,6 @@ def spgemm(a: Matrix, b: Matrix, width: int) -> tuple[CSR, Tensor]:
     """`a @ b`, which has `width` columns, as `csr_of` gives it, and its values."""
     c = Matrix(*SpGEMMPattern(Matrix(*a[:3]), Matrix(*b[:3]), width).run())
     product = csr_of(c, width)
-    return product, SpGEMM(a, b, c, product.T.arrays.work, width, "c").run()[0]
+    return product, SpGEMM(a, b, c, product.view(("source",), None).arrays.work, width, "c").run()[
+        0
+    ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import Needs, Primitive, Saved, accumulator, core, modes, primitive
+from gnnlayers._backend import ByName, Needs, Primitive, accumulator, core, modes, primitive
 from gnnlayers._primitives.broadcast import flat_rows
 from gnnlayers._primitives.combines import CURVED, LINEAR
 from gnnlayers._primitives.message import (
@@ -90,7 +90,7 @@ class SpMM(Primitive):
             outs.append(out.to(dtype))
         return outs
 
-    def keep(self, saved: Saved, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
+    def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         if self.reduce not in ("sum", "mean"):
             return outputs
         combine = self.message.combine

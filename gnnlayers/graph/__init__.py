@@ -3,7 +3,15 @@
 `__all__` is public. The other names are for the rest of the library.
 """
 
-from gnnlayers.graph._arguments import as_csr, index_csr, sampled_csr, stated_size, typed_csr
+from gnnlayers.graph._arguments import (
+    as_csr,
+    by_target,
+    incoming_edges,
+    index_csr,
+    sampled_csr,
+    stated_size,
+    typed_csr,
+)
 from gnnlayers.graph._cache import cached, clear_cache, set_cache_enabled
 from gnnlayers.graph._ptr import CheckPtr, checked_ptr, segments
 from gnnlayers.graph._ranges import as_ids, check_inferred, value_ranges

@@ -8,8 +8,10 @@ from torch import Tensor
 from gnnlayers._backend import check_index, modes
 from gnnlayers.graph._cache import cached
 from gnnlayers.graph._ptr import expand_ptr
-from gnnlayers.graph._ranges import OutOfRangeError
-from gnnlayers.graph.csr import CSR, ENDS
+from gnnlayers.graph._ranges import OutOfRangeError, check_inferred
+from gnnlayers.graph._stray import has_stray_ids, renumbered
+from gnnlayers.graph.build_csr import checked_index
+from gnnlayers.graph.csr import CSR, ENDS, TARGET
 from gnnlayers.graph.graph import Graph, checked_edges
 
 Size = tuple[int | None, int | None]  # of row 0 and of row 1
@@ -61,15 +63,20 @@ def stated_size(graph: Any) -> Size:
     return graph.sparse_size() if hasattr(graph, "sparse_size") else (None, None)
 
 
-def _of_graph(name: str, graph: Graph, size: tuple[int, int], device: torch.device, of: str) -> CSR:
-    if graph.device != device:
+def _of_graph(
+    name: str, graph: Graph, size: Any, device: torch.device, of: str, resize: bool
+) -> CSR:
+    csr = graph._csr
+    if csr.indices["source"].device != device:
         raise ValueError(f"{name} must be on {device} like {of}, got a Graph on {graph.device}")
-    for nodes, rows, inferred in zip(graph.size, size, graph._inferred, strict=True):
+    if size == (own := (csr.sizes["source"], csr.sizes["target"])):
+        return csr.for_call()
+    for nodes, rows, inferred in zip(own, size, graph._inferred, strict=True):
         if rows < nodes or (rows > nodes and not inferred):
             raise OutOfRangeError(
                 f"{of} has rows for {size} nodes, but {name} is a Graph of size {graph.size}"
             )
-    return graph._csr.for_call()
+    return csr.for_call().resized(*size) if resize else csr.for_call()
 
 
 def _of_edge_index(
@@ -104,9 +111,7 @@ def as_csr(
         csr = cached(_of_edge_index, [graph], size, device, device=device, hints=hints)
         csr = csr.check() if csr.unchecked and not sorts else csr
     elif isinstance(graph, Graph):
-        wanted: Any = size
-        csr = _of_graph(name, graph, wanted, device, of)
-        csr = csr if wanted == graph.size else csr.resized(*wanted)
+        csr = _of_graph(name, graph, size, device, of, True)
     else:
         raise TypeError(f"{name} must be a Graph or a tensor, got {type(graph).__name__}")
     return csr.T if reverse else csr
@@ -144,7 +149,8 @@ def typed_csr(
     types, roles = edge_type_ptr if is_ptr else edge_type, (*ENDS[:: 1 - 2 * reverse], "relation")
     if types is not None:
         check_index("edge_type_ptr" if is_ptr else "edge_type", types, (None,))
-    own = _of_graph(name, graph, size, device, of) if isinstance(graph, Graph) else None
+    resize = resize and types is None
+    own = _of_graph(name, graph, size, device, of, resize) if isinstance(graph, Graph) else None
     arguments = size, num_relations, is_ptr
 
     if types is None:
@@ -155,9 +161,46 @@ def typed_csr(
                 f"edge_type must lie in [0, {num_relations}), but the Graph has "
                 f"num_relations={graph.num_relations}"
             )
-        return (own.resized(*size) if resize and size != graph.size else own).view(roles, own.mask)
+        return own.view(roles, own.mask)
     if own is None:
         check_index(name, graph, (2, None), device)
         return cached(_of_types, [graph, types], *arguments, device=device).view(roles, None)
     tensors = [own.indices["source"], own.indices["target"], types]
     return cached(_retyped, tensors, *arguments, device=device).view(roles, own.mask)
+
+
+def _by_kept_target(target: Tensor, mask: Tensor, nodes: int) -> CSR:
+    return CSR.of_index(target.masked_fill(~mask, -1), nodes).prepare(TARGET)
+
+
+def incoming_edges(graph: Graph) -> tuple[CSR, CSR]:
+    """All of the graph's edges; and those that count, by their targets alone."""
+    if not isinstance(graph, Graph):
+        raise TypeError(f"graph must be a Graph, got {type(graph).__name__}")
+    if graph.size[0] != graph.size[1]:
+        raise ValueError(f"graph must have one set of nodes, got size {graph.size}")
+    if stated_size(graph)[1] is None:
+        check_inferred("edge_index", graph.size[1], graph.num_edges, "give the Graph its size")
+    adj = as_csr("graph", graph, graph.size, graph.device, "seeds")
+    if adj.mask is None:
+        return adj, adj.view(("target",), None).prepare(TARGET)
+    tensors = [adj.index(TARGET), adj.mask]
+    return adj, cached(_by_kept_target, tensors, graph.size[1], device=graph.device, constant=True)
+
+
+def _subset(eids: Tensor, node: Tensor, mask: Tensor | None, nodes: int) -> CSR:
+    eids = checked_index(eids, "eids", node.shape[0])
+    picked = eids.clamp(min=0)
+    dropped = eids < 0 if mask is None else (eids < 0) | ~mask.index_select(0, picked)
+    index = node.index_select(0, picked).masked_fill(dropped, -1)
+    return CSR.of_index(index, nodes).prepare(TARGET)
+
+
+def by_target(adj: CSR, eids: Tensor | None) -> CSR:
+    """With no other role, and perhaps over other ids; with `eids`, of those edges alone."""
+    if adj.roles[:1] not in adj.parts and has_stray_ids(graphs := [adj.view(adj.roles, None)]):
+        adj = adj.derived("renumbered", lambda: renumbered(graphs)[1][0], adj.mask)
+    if eids is None:
+        return adj.view(adj.roles[:1], adj.mask)
+    check_index("eids", eids, (None,), device := adj.index(TARGET).device)
+    return cached(_subset, [eids, adj.index(TARGET), adj.mask], adj.size(TARGET), device=device)

@@ -66,7 +66,7 @@ def checked_ptr(
     if not ptr.is_cpu:
         check_tensor(name, ptr, device)
         return ptr if ptr.dtype in (torch.int64, torch.int32) else ptr.int()
-    if modes.is_traced() or type(ptr) not in modes.PLAIN or modes.is_batched(ptr):
+    if type(ptr) not in modes.PLAIN or modes.is_traced() or modes.is_batched(ptr):
         return CheckPtr(ptr, name, rows, device).run()[0]
     return cached(_placed, [ptr], name, rows, device, device=device)
 

@@ -18,9 +18,11 @@ _SPARE_NODES = 1 << 20
 def has_stray_ids(graphs: Sequence[CSR]) -> bool:
     if modes.is_traced():
         return False
-    nodes = max(graph.sizes[end] for graph in graphs for end in ENDS)
-    most = _SPARE_NODES + NODES_AN_EDGE * sum(graph.num_edges for graph in graphs)
-    return nodes > most and modes.can_read(graphs[0].indices["source"])
+    nodes, most = 0, _SPARE_NODES
+    for graph in graphs:
+        nodes = max(nodes, graph.sizes["source"], graph.sizes["target"])
+        most += NODES_AN_EDGE * graph.num_edges
+    return nodes > most and modes.can_read(graph.indices["source"])
 
 
 def renumbered(graphs: Sequence[CSR]) -> tuple[Tensor, list[CSR]]:

@@ -125,7 +125,8 @@ class CSR:
 
     def for_call(self) -> "CSR":
         """Itself; or under tracing or capture a copy, so that what is built dies with the call."""
-        if self.private or modes.can_keep(self.indices[self.roles[0]]):
+        on_gpu = self.indices[self.roles[0]].is_cuda
+        if self.private or (modes.is_eager() and not (on_gpu and modes.stream_is_capturing())):
             return self
         copy = self.view(self.roles, self.mask)
         copy.parts, copy.private = dict(self.parts), True

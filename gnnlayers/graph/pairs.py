@@ -57,9 +57,11 @@ def find_pairs(
 
 def pairs_at(adj: CSR, end: int) -> Pairs:
     """`end` is TARGET or SOURCE."""
-    name = adj.roles[end - 1]
-    given = adj.indices[name], adj.sizes[name], adj.indices["relation"], adj.sizes["relation"]
-    return adj.part(f"{name}_pair", lambda: find_pairs(*given))
+    name, indices, sizes = adj.roles[end - 1], adj.indices, adj.sizes
+    return adj.parts.get(f"{name}_pair") or adj.part(
+        f"{name}_pair",
+        lambda: find_pairs(indices[name], sizes[name], indices["relation"], sizes["relation"]),
+    )
 
 
 def pair_nodes(adj: CSR, end: int) -> CSR:
@@ -90,7 +92,7 @@ def with_pairs(adj: CSR, *roles: str) -> CSR:
         found.roles += (name,)
         if name not in adj.indices:
             edges = pairs_at(adj, end).edges
-            found.indices[name], found.sizes[name] = edges.index(TARGET), edges.size(TARGET)
+            found.indices[name], found.sizes[name] = edges.indices["target"], edges.sizes["target"]
             found.parts[name,] = edges.arrays
     return found
 

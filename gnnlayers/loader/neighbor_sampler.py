@@ -6,8 +6,8 @@ from typing import Any
 from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
 
-from gnnlayers.graph import Graph
-from gnnlayers.ops import check_fan_outs, incoming_edges, sample_neighbors
+from gnnlayers.graph import Graph, incoming_edges
+from gnnlayers.ops import check_fan_outs, sample_neighbors
 
 __all__ = ["NeighborSampler"]
 

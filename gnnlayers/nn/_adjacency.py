@@ -17,7 +17,7 @@ def is_matrix(edge_index: Any) -> bool:
 
 def unpacked(edge_index: Any, flow: str) -> tuple[Any, Tensor | None]:
     """A sparse matrix as a `Graph` and its values. Anything else stays, and has no values."""
-    if not is_matrix(edge_index):
+    if not isinstance(edge_index, Tensor) or edge_index.layout == torch.strided:
         return edge_index, None
     if flow != "source_to_target":
         raise ValueError("edge_index cannot be sparse under flow='target_to_source': transpose it")

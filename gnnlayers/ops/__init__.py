@@ -6,7 +6,7 @@ from gnnlayers.ops.matmul import gather_mm, grouped_matmul, segment_matmul
 from gnnlayers.ops.messages import gsddmm, gspmm
 from gnnlayers.ops.relational import generalized_rspmm, rspmm
 from gnnlayers.ops.sampled import sampled_add, sampled_div, sampled_mul, sampled_sub
-from gnnlayers.ops.sampling import Sample, check_fan_outs, incoming_edges, sample_neighbors
+from gnnlayers.ops.sampling import Sample, check_fan_outs, sample_neighbors
 from gnnlayers.ops.segment import scatter_add, segment_reduce
 from gnnlayers.ops.softmax import edge_softmax, softmax_csr
 from gnnlayers.ops.sort import index_sort

@@ -82,7 +82,12 @@ def _matrix(adj: CSR, weights: Tensor, height: int) -> Matrix:
         return found, None if as_given else entries
 
     found, entries = adj.part("matrix", build) if adj.mask is None else build()
-    return found._replace(values=weights if entries is None else scatter(entries, weights))
+    return Matrix(
+        found.rowptr,
+        found.row,
+        found.col,
+        weights if entries is None else scatter(entries, weights),
+    )
 
 
 @torch.compiler.disable

@@ -7,17 +7,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import as_index
-from gnnlayers.graph import (
-    CSR,
-    TARGET,
-    Graph,
-    as_csr,
-    cached,
-    check_inferred,
-    checked_index,
-    graph_of,
-    stated_size,
-)
+from gnnlayers.graph import CSR, Graph, checked_index, graph_of, incoming_edges
 
 __all__ = ["Sample", "sample_neighbors"]
 
@@ -38,25 +28,6 @@ def check_fan_outs(num_neighbors: Sequence[int]) -> None:
     )
     if not valid:
         raise ValueError(f"num_neighbors must list counts, or -1 for all, got {num_neighbors!r}")
-
-
-def _by_kept_target(target: Tensor, mask: Tensor, nodes: int) -> CSR:
-    return CSR.of_index(target.masked_fill(~mask, -1), nodes).prepare(TARGET)
-
-
-def incoming_edges(graph: Graph) -> tuple[CSR, CSR]:
-    """All of the graph's edges; and those that count, by their targets alone."""
-    if not isinstance(graph, Graph):
-        raise TypeError(f"graph must be a Graph, got {type(graph).__name__}")
-    if graph.size[0] != graph.size[1]:
-        raise ValueError(f"graph must have one set of nodes, got size {graph.size}")
-    if stated_size(graph)[1] is None:
-        check_inferred("edge_index", graph.size[1], graph.num_edges, "give the Graph its size")
-    adj = as_csr("graph", graph, graph.size, graph.device, "seeds")
-    if adj.mask is None:
-        return adj, adj.view(("target",), None).prepare(TARGET)
-    tensors = [adj.index(TARGET), adj.mask]
-    return adj, cached(_by_kept_target, tensors, graph.size[1], device=graph.device, constant=True)
 
 
 def _chosen(degree: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -2,29 +2,11 @@
 
 from torch import Tensor
 
-from gnnlayers._backend import as_choice, as_rows, check_index, check_shape, snapshot
+from gnnlayers._backend import as_choice, as_rows, check_shape, snapshot
 from gnnlayers._primitives import softmax
-from gnnlayers.graph import (
-    CSR,
-    TARGET,
-    Graph,
-    as_csr,
-    cached,
-    checked_index,
-    has_stray_ids,
-    renumbered,
-    segments,
-)
+from gnnlayers.graph import Graph, as_csr, by_target, segments
 
 __all__ = ["edge_softmax", "softmax_csr"]
-
-
-def _subset(eids: Tensor, node: Tensor, mask: Tensor | None, nodes: int) -> CSR:
-    eids = checked_index(eids, "eids", node.shape[0])
-    picked = eids.clamp(min=0)
-    dropped = eids < 0 if mask is None else (eids < 0) | ~mask.index_select(0, picked)
-    index = node.index_select(0, picked).masked_fill(dropped, -1)
-    return CSR.of_index(index, nodes).prepare(TARGET)
 
 
 def edge_softmax(
@@ -46,13 +28,7 @@ def edge_softmax(
     norm_by = as_choice("norm_by", norm_by, ("dst", "src"))
     device = as_rows("logits", logits).device
     adj = as_csr("graph", graph, (None, None), device, "logits", reverse=norm_by == "src")
-    if adj.roles[:1] not in adj.parts and has_stray_ids(graphs := [adj.view(adj.roles, None)]):
-        adj = adj.derived("renumbered", lambda: renumbered(graphs)[1][0], adj.mask)
-    if eids is None:
-        adj = adj.view(adj.roles[:1], adj.mask)
-    else:
-        check_index("eids", eids, (None,), device)
-        adj = cached(_subset, [eids, adj.index(TARGET), adj.mask], adj.size(TARGET), device=device)
+    adj = by_target(adj, eids)
     check_shape("logits", logits, (adj.num_edges, *logits.shape[1:]))
     return softmax(adj, snapshot(logits))
 

@@ -48,7 +48,8 @@ def sparse_matmul(sparse: Tensor, dense: Tensor) -> Tensor:
     >>> sparse_matmul(sparse, torch.tensor([[1.0], [10]])).tolist()
     [[21.0], [30.0]]
     """
-    return _multiply(sparse, "dense", dense, "sum", "mul")
+    out = _primitives.multiply_directly(sparse, dense)
+    return _multiply(sparse, "dense", dense, "sum", "mul") if out is None else out
 
 
 def generalized_spmm(sparse: Tensor, input: Tensor, sum: str = "add", mul: str = "mul") -> Tensor:

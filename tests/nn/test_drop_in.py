@@ -10,12 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
-from torch_geometric.explain import (
-    AttentionExplainer,
-    CaptumExplainer,
-    Explainer,
-    GNNExplainer,
-)
+from torch_geometric.explain import AttentionExplainer, CaptumExplainer, Explainer, GNNExplainer
 
 import gnnlayers
 from gnnlayers import nn

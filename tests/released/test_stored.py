@@ -42,3 +42,9 @@ def test_an_exported_program(release, name, entry):
     assert entry
     for call in entry:
         assert_close(program(*call["inputs"]), call["output"])
+
+
+@each_entry("ops.pt")
+def test_an_op_that_a_program_may_hold(release, name, entry):
+    for call in entry:
+        assert_close(getattr(torch.ops.gnnlayers, name)(*call["arguments"]), call["outputs"])

@@ -5,15 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import (
-    FLOATS,
-    as_count,
-    as_rows,
-    check_shape,
-    check_tensor,
-    dense,
-)
-from gnnlayers.graph import CSR, as_csr, stated_size
+from gnnlayers._backend import FLOATS, as_count, as_rows, check_shape, check_tensor, dense
+from gnnlayers.graph import CSR, Graph, as_csr, stated_size
 from gnnlayers.nn._adjacency import with_weights
 from gnnlayers.nn._pyg import FusedConv, Plan
 
@@ -44,8 +37,9 @@ class NeighborConv(FusedConv):
         if (
             target is x
             and size is None
-            and type(x) is type(edge_index) is Tensor
-            and x.layout == edge_index.layout == torch.strided
+            and type(x) is Tensor
+            and type(edge_index) in (Tensor, Graph)
+            and x.layout == getattr(edge_index, "layout", x.layout) == torch.strided
             and x.dim() == 2
             and x.dtype in FLOATS
             and plan.nodes_first

@@ -61,9 +61,8 @@ class RGCNConv(FusedConv, torch_geometric.nn.RGCNConv):
 
         edge_index, edge_type = with_types(edge_index, self.flow, edge_type)
         source, target = self._checked_nodes(x)
-        sources, targets = (
-            self.in_channels_l if v is None else v.shape[0] for v in (source, target)
-        )
+        sources = self.in_channels_l if source is None else source.shape[0]
+        targets = self.in_channels_l if target is None else target.shape[0]
         size, device = (
             (targets, sources) if plan.reverse else (sources, targets),
             self.weight.device,
@@ -107,15 +106,14 @@ class RGCNConv(FusedConv, torch_geometric.nn.RGCNConv):
         source, target = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
         if isinstance(x, tuple) and target is None:
             raise ValueError("x[1] must be a tensor: it gives the number of targets")
-        source, target = (
-            (dense(source),) * 2 if source is target else (dense(source), dense(target))
-        )
-        root_width = None if self.root is None else self.root.shape[0]
-        for nodes, width in ((source, self.in_channels_l), (target, root_width)):
+        shared, source, weight, root = source is target, dense(source), self.weight, self.root
+        target = source if shared else dense(target)
+        ends = [(source, self.in_channels_l), (target, None if root is None else root.shape[0])]
+        for nodes, width in ends[:1] if shared and ends[0][1] == ends[1][1] else ends:
             if nodes is not None:
-                check_tensor("x", nodes, self.weight.device)
+                check_tensor("x", nodes, weight.device)
             if nodes is not None and nodes.is_floating_point():
-                check_factor("x", nodes, (None, width), self.weight)
+                check_factor("x", nodes, (None, width), weight)
             elif self.num_blocks is not None:
                 raise ValueError("x must hold features: num_blocks does not support ids or None")
         return source, target

@@ -1,6 +1,6 @@
-"""Takes the values out of a sparse matrix and puts others into its pattern, differentiably.
+"""Torch's sparse matrices: their product, and their values taken out and put in.
 
-Torch's own ways build a dense matrix in backward, or have no second derivative.
+Torch's own ways to the values build a dense matrix in backward, or have no second derivative.
 """
 
 from typing import Any
@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers.graph import as_matrix, index_tensors, pattern_of
+from gnnlayers._backend import core, modes, runs_direct
+from gnnlayers._primitives.message import ABSENT, NO_EPILOGUE, NO_MASK, Message, Operand
+from gnnlayers.graph import EDGE, SOURCE, as_matrix, index_tensors, pattern_of
 
 
 def _assemble(like: Tensor, values: Tensor) -> Tensor:
@@ -82,3 +84,24 @@ def with_values(like: Tensor, values: Tensor) -> Tensor:
     if values.requires_grad and torch.is_grad_enabled():
         return _Matrix.apply(like.detach(), values)
     return _assemble(like, values.contiguous())
+
+
+def multiply_directly(sparse: Any, dense: Any) -> Tensor | None:
+    """A GPU's float32 `sparse @ dense` without gradients, at half of the general route's host time,
+    which on a graph of a million edges is as long as the kernel's. None for any other call."""
+    if not (
+        type(sparse) is type(dense) is Tensor
+        and dense.is_cuda
+        and sparse.layout == torch.sparse_csr
+        and (sparse.dtype, sparse.device) == (dense.dtype, dense.device)
+        and len(shape := dense.shape) == len(size := sparse.shape) == 2
+        and (size[1], dense.dtype) == (shape[0], torch.float32)
+        and not ((sparse.requires_grad or dense.requires_grad) and torch.is_grad_enabled())
+        and not modes.any_autocast()
+        and runs_direct([values := sparse.values(), dense])
+    ):
+        return None
+    arrays, out = pattern_of("sparse", sparse).arrays, dense.new_empty(size[0], shape[1])
+    message = Message("copy", Operand(dense, SOURCE), ABSENT, Operand(values, EDGE))
+    core.on(out).spmm(arrays, None, message, NO_MASK, shape[1:], "sum", NO_EPILOGUE, 0.0, [out])
+    return out
