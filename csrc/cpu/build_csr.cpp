@@ -1,5 +1,4 @@
-// build_csr. Few positions are sorted by counting, in one pass, and many go through the
-// radix sort.
+// build_csr. Few positions are sorted by counting, in one pass, and many by the radix sort.
 #include <algorithm>
 #include <atomic>
 

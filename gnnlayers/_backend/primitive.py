@@ -126,9 +126,8 @@ class Primitive:
         _library.define(name + cls._schema.text, tags=torch.Tag.pt2_compliant_tag)
         packet, call_of = getattr(torch.ops.gnnlayers, name), cls._schema.from_arguments
         cls._op = packet.default
-        _library.impl(
-            name, torch.compiler.disable(cls._below_autograd), "CompositeExplicitAutograd"
-        )
+        below = torch.compiler.disable(cls._below_autograd)
+        _library.impl(name, below, "CompositeExplicitAutograd")
         _library.impl(name, torch.compiler.disable(cls._with_autograd), "Autograd")
         torch.library.register_fake(cls._name, lambda *a: call_of(*a).allocate(), lib=_library)
         register_flop_formula(packet, get_raw=True)(lambda *a, **_: call_of(*a).flops())

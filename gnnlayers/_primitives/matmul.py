@@ -148,9 +148,7 @@ class SegmentMatmul(Primitive):
             if grad is not None and (i, "weight") in needs:
                 for_weight[i], lead = _Pair(x, grad), needs[i, "weight"][:-2]
             elif grad is not None and (i, "bias") in needs:  # for which x needs no columns
-                rows = (
-                    _positions(grad, self.scatter) if self.gather.rows is None else self.gather.size
-                )
+                rows = self.gather.size or _positions(grad, self.scatter)
                 for_weight[i], lead = _Pair(grad.new_empty(rows, 0), grad), needs[i, "bias"][:-1]
         if for_x:
             outs = SegmentMatmul([*for_x.values()], self.ptr, self.scatter, self.gather).run()
@@ -229,9 +227,8 @@ class WeightGradient(Primitive):
             if weight is None:
                 weight = x.new_zeros(*self.lead, x.shape[1] // heads, y.shape[1] // heads)
             if (i, "x") in needs:
-                found[i, "x"] = segment_matmul(
-                    Factors(y, weight.mT), ptr, self.scatter, self.gather
-                )
+                factors = Factors(y, weight.mT)
+                found[i, "x"] = segment_matmul(factors, ptr, self.scatter, self.gather)
             if (i, "y") in needs:
                 factors = Factors(x, weight, *bias)
                 found[i, "y"] = segment_matmul(factors, ptr, self.gather, self.scatter)

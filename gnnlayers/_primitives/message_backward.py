@@ -14,14 +14,7 @@ from torch import Tensor
 from gnnlayers._backend import ByName, Needs, fall_back, modes
 from gnnlayers._primitives.bias import column_sums
 from gnnlayers._primitives.combines import COMBINES, CURVED, AsMessage, ByFunctor
-from gnnlayers._primitives.message import (
-    ABSENT,
-    NO_EPILOGUE,
-    BackwardMask,
-    Epilogue,
-    Message,
-    Operand,
-)
+from gnnlayers._primitives.message import ABSENT, BackwardMask, Epilogue, Message, Operand
 from gnnlayers._primitives.sddmm import SDDMM, sddmm
 from gnnlayers._primitives.spmm import MOMENTS, SpMM, scatter, spmm
 from gnnlayers.graph import CSR, EDGE, SOURCE, TARGET
@@ -37,24 +30,20 @@ class _Scalar(NamedTuple):
     upstream: Operand
     mask: BackwardMask
 
-    def gradients(self, needs: Needs, of_lhs: Epilogue = NO_EPILOGUE) -> ByName:
+    def gradients(self, needs: Needs, of_lhs: Epilogue) -> ByName:
+        """`of_lhs` ends the sum that gives the gradient of lhs."""
         (name, lhs, rhs, weight), found = self.message, {}
         _, d_lhs, d_rhs = COMBINES[name]
         if _RHS in needs:
-            found[_RHS] = self._by_operand("rhs", d_rhs, rhs, lhs, needs[_RHS])
+            found[_RHS] = self._by_operand("rhs", needs[_RHS], Epilogue())
         if _LHS in needs:
-            masks_alike = d_lhs is d_rhs and isinstance(d_lhs, ByFunctor)
-            if (
-                masks_alike
-                and rhs.by == EDGE
-                and _RHS in needs
-                and needs[_RHS][1:] == (*self.shape,)
-            ):
+            alike = d_lhs == d_rhs and isinstance(d_lhs, ByFunctor) and name not in CURVED
+            if alike and rhs.by == EDGE and needs.get(_RHS, ())[1:] == (*self.shape,):
                 # Each edge's gradient is there already.
                 stored = Message("copy", Operand(found[_RHS], EDGE))
                 found[_LHS] = self.sum(stored, BackwardMask(), lhs.by, needs[_LHS], of_lhs)
             else:
-                found[_LHS] = self._by_operand("lhs", d_lhs, lhs, rhs, needs[_LHS], of_lhs)
+                found[_LHS] = self._by_operand("lhs", needs[_LHS], of_lhs)
         if _WEIGHT in needs:
             plain = Message(name, lhs, rhs)
             dots = sddmm(self.adj, plain, self.upstream, shape=self.shape, mask=self.mask)
@@ -62,19 +51,14 @@ class _Scalar(NamedTuple):
             found[_WEIGHT] = dots.sum_to_size(needs[_WEIGHT])
         return found
 
-    def _by_operand(
-        self,
-        name: str,
-        derivative: AsMessage | ByFunctor,
-        own: Operand,
-        other: Operand,
-        size: torch.Size,
-        epilogue: Epilogue = NO_EPILOGUE,
-    ) -> Tensor:
-        mask, weight = self.mask, self.message.weight
+    def _by_operand(self, name: str, size: torch.Size, epilogue: Epilogue) -> Tensor:
+        """`name` is lhs or rhs."""
+        (forward, lhs, rhs, weight), mask = self.message, self.mask
+        own, other = (lhs, rhs) if name == "lhs" else (rhs, lhs)
+        derivative = getattr(COMBINES[forward], f"d_{name}")
         if isinstance(derivative, ByFunctor):
             if mask.message.lhs.data is None:
-                mask = BackwardMask(_detached(Message(self.message.combine, *self.message[1:3])))
+                mask = BackwardMask(_detached(Message(forward, lhs, rhs)))
             mask, derivative = BackwardMask(mask.message, mask.extreme, name), AsMessage("copy")
         combine, finish = derivative
         message = Message(combine, self.upstream, ABSENT if combine == "copy" else other, weight)
@@ -82,12 +66,7 @@ class _Scalar(NamedTuple):
         return total if finish is None else finish(total, own.data)
 
     def sum(
-        self,
-        message: Message,
-        mask: BackwardMask,
-        onto: int,
-        size: torch.Size,
-        epilogue: Epilogue = NO_EPILOGUE,
+        self, message: Message, mask: BackwardMask, onto: int, size: torch.Size, epilogue: Epilogue
     ) -> Tensor:
         """Of `message`, into the gradient of an operand of that `size`, which is read by `onto`."""
         adj, shape = self.adj, self.shape
@@ -107,20 +86,19 @@ class _Scalar(NamedTuple):
             return (dots.sum(1) if size[1:] == (1, 1) else dots).to(like.dtype).view(size)
         return total.sum_to_size(size) if broadcasts else total
 
-    def square_gradients(self, needs: Needs) -> ByName:
+    def square_gradients(self, needs: Needs, of_lhs: Epilogue) -> ByName:
         """With the squared combine: that of a sum or a product is a message of the squares."""
         name, lhs, rhs, weight = self.message
         squares = [op if op.data is None else Operand(op.data.square(), op.by) for op in (lhs, rhs)]
         squared = Message("add" if name == "sub" else name, squares[0], squares[1], weight)
-        found = self._replace(message=squared).gradients(needs)
+        found = self._replace(message=squared).gradients(needs, of_lhs)
         for key, operand in ((_LHS, lhs), (_RHS, rhs)):
             if key in needs:
                 found[key] = 2 * operand.data * found[key]
         if name in ("add", "sub"):
-            cross = self._replace(message=Message("mul", lhs, rhs, weight)).gradients(needs)
-            found = {
-                key: found[key].add(cross[key], alpha=2 if name == "add" else -2) for key in found
-            }
+            cross = self._replace(message=Message("mul", lhs, rhs, weight)).gradients(needs, of_lhs)
+            twice = 2 if name == "add" else -2
+            found = {key: found[key].add(cross[key], alpha=twice) for key in found}
         return found
 
 
@@ -147,7 +125,7 @@ def _needs_reference(name: str, grad: Tensor) -> bool:
 def _sum_backward(call: SpMM, grad: Tensor, needs: Needs, shares: Sequence[Tensor]) -> ByName:
     (combine, lhs, rhs, weight), (scale, addend, eps) = call.message, call.epilogue
     found: ByName = {}
-    of_lhs = NO_EPILOGUE
+    of_lhs = Epilogue()
     if _EPS in needs:
         found[_EPS] = (grad * addend).sum().view(1)
     if call.addend_is_lhs and _ADDEND in needs:
@@ -193,10 +171,8 @@ def _spmm_backward(call: SpMM, grads: Sequence[Any], needs: Needs, outs: Sequenc
             mask = BackwardMask(_detached(call.message), Operand(outs[k].detach(), TARGET))
             grad = (grad / outs[1].detach()).to(grad.dtype) if call.split_ties else grad
         scalar = _Scalar(call.adj, call.shape, call.message, Operand(grad, TARGET), mask)
-        terms = (
-            scalar.square_gradients(needs) if statistic == "squares" else scalar.gradients(needs)
-        )
-        for key, term in terms.items():
+        derive = scalar.square_gradients if statistic == "squares" else scalar.gradients
+        for key, term in derive(needs, Epilogue()).items():
             found[key] = term if found[key] is None else found[key] + term
     return found
 
@@ -208,9 +184,9 @@ def _sddmm_backward(call: SDDMM, grads: Sequence[Any], needs: Needs, _: Sequence
     if dot.data is not None:
         message, upstream = Message(message.combine, message.lhs, message.rhs, upstream), dot
     scalar = _Scalar(call.adj, call.shape, message, upstream, call.mask)
-    found = scalar.gradients(needs)
+    found = scalar.gradients(needs, Epilogue())
     if "dot.data" in needs:
-        found["dot.data"] = scalar.sum(message, call.mask, dot.by, needs["dot.data"])
+        found["dot.data"] = scalar.sum(message, call.mask, dot.by, needs["dot.data"], Epilogue())
     return found
 
 

@@ -38,9 +38,8 @@ def pair_products(adj: CSR, end: int, x: Tensor, weight: Tensor) -> Tensor:
     """`x[node] @ weight[relation]` for each pair at that end of the edges."""
     name = adj.roles[end - 1]
     if (pairs := adj.sizes.get(f"{name}_pair")) is None:
-        return segment_matmul(
-            Factors(x, weight), pairs_at(adj, end).ptr, Rows.of(graph.pair_nodes(adj, end))
-        )
+        ptr, nodes = pairs_at(adj, end).ptr, Rows.of(graph.pair_nodes(adj, end))
+        return segment_matmul(Factors(x, weight), ptr, nodes)
 
     def without_edges() -> Tensor:
         nodes = x.new_ones(x.shape[0] + 1, 1, dtype=torch.bool)  # -1 names the last
@@ -158,10 +157,8 @@ def relational_lookup(
     key = [pairs.relation, pairs.node, ids]
     sizes = (weight if comp is None else comp).shape[0], weight.shape[1]
     if comp is None:
-        rows = gather(
-            graph.cached(_table_rows, key, *sizes, device=device, constant=True),
-            weight.flatten(0, 1),
-        )
+        in_table = graph.cached(_table_rows, key, *sizes, device=device, constant=True)
+        rows = gather(in_table, weight.flatten(0, 1))
     else:
         # An id's rows in all bases are one small matrix, so the mixed table is never built.
         by_id, by_relation = graph.cached(_by_id, key, *sizes, device=device, constant=True)

@@ -85,7 +85,6 @@ class WithRootWeight(FusedPrimitive):
         if d_sums is not None:
             shares = ABSENT if self.shares is None else Operand(self.shares, SOURCE)
             message = Message("copy", Operand(d_sums, SOURCE), weight=shares)
-            SpMM(self.adj.T, message, d_sums.shape[1:], "sum", Epilogue(addend=own)).kernel(
-                [found["x"]]
-            )
+            backward = SpMM(self.adj.T, message, d_sums.shape[1:], "sum", Epilogue(addend=own))
+            backward.kernel([found["x"]])
         return found

@@ -53,9 +53,8 @@ def scaled_linear(
         side_by_side = scaled.permute(1, 2, 0, 3).reshape(4 * channels, 3 * outputs)
         product = segment_matmul(Factors(rows[:, channels:], side_by_side), None)
         out = segment_matmul(Factors(rows[:, :channels], own, bias), None)
-        terms = (
-            product.view(batch, nodes, 3, outputs) * degree_scalers(degree, rows.dtype)[:, :, None]
-        )
+        scales = degree_scalers(degree, rows.dtype)[:, :, None]
+        terms = product.view(batch, nodes, 3, outputs) * scales
         return (out + terms.sum(2).flatten(0, 1)).to(rows.dtype)
 
     perm, ptr, shared = cached(

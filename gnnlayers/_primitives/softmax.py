@@ -30,9 +30,8 @@ class Softmax(FusedPrimitive):
         adj, scores, shape = self.adj, self.scores, self.scores.shape[1:]
         largest, share = outs = [scores.new_empty(adj.size(TARGET), *shape) for _ in range(2)]
         SpMM(adj, Message("copy", Operand(scores, EDGE)), shape, "softmax").kernel(outs)
-        return SDDMM(adj, _with_row("sub_exp", scores, largest), shape).kernel(
-            Operand(share, TARGET)
-        )
+        terms = SDDMM(adj, _with_row("sub_exp", scores, largest), shape)
+        return terms.kernel(Operand(share, TARGET))
 
     def reference(self) -> list[Tensor]:
         adj, scores = self.adj, self.scores
@@ -52,7 +51,5 @@ class Softmax(FusedPrimitive):
 
 def softmax(adj: CSR, scores: Tensor) -> Tensor:
     """Of `scores` [E, *]."""
-    wide = scores.to(accumulator(scores.dtype))
-    return flat_rows(wide, lambda rows: Softmax(adj.prepare(TARGET), rows).run()[0]).to(
-        scores.dtype
-    )
+    adj, wide = adj.prepare(TARGET), scores.to(accumulator(scores.dtype))
+    return flat_rows(wide, lambda rows: Softmax(adj, rows).run()[0]).to(scores.dtype)

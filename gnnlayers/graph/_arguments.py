@@ -80,10 +80,10 @@ def _of_graph(
 
 
 def _of_edge_index(
-    edge_index: Tensor, size: Size, device: torch.device, name: str, *plan: Any
+    edge_index: Tensor, size: Size, device: torch.device, name: str, *hints: Any
 ) -> CSR:
     check_index(name, edge_index, (2, None), device)
-    return checked_edges(edge_index, size, None, None, *plan)
+    return checked_edges(edge_index, size, None, None, *hints)
 
 
 def as_csr(
@@ -146,7 +146,8 @@ def typed_csr(
     `edge_type_ptr`, else from `edge_type`, else from the `Graph`. Without `resize`, a `Graph` whose
     size was inferred keeps that."""
     is_ptr = edge_type_ptr is not None
-    types, roles = edge_type_ptr if is_ptr else edge_type, (*ENDS[:: 1 - 2 * reverse], "relation")
+    types = edge_type_ptr if is_ptr else edge_type
+    roles = *(ENDS[::-1] if reverse else ENDS), "relation"
     if types is not None:
         check_index("edge_type_ptr" if is_ptr else "edge_type", types, (None,))
     resize = resize and types is None

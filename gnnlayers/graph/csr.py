@@ -146,11 +146,9 @@ class CSR:
     def resized(self, sources: int, targets: int) -> "CSR":
         """The same edges among more nodes. Only the latest sizes are remembered."""
         sizes = {**self.sizes, "source": sources, "target": targets}
-        if "resized" in self.parts and self.parts["resized"].sizes != sizes:
-            del self.parts["resized"]
-        return self.derived(
-            "resized", lambda: CSR(self.indices, sizes, ENDS, self.ordered), self.mask
-        )
+        if (found := self.parts.get("resized")) is None or found.sizes != sizes:
+            found = self.parts["resized"] = CSR(self.indices, sizes, ordered=self.ordered)
+        return found.for_call().view(self.roles, self.mask)
 
     def with_loops(self) -> "CSR":
         """These edges with their loops dropped, and then a loop at each node of both ends."""

@@ -125,14 +125,8 @@ class Graph:
             edge_type = as_index("edge_type", edge_type, edge_index.shape[1:], edge_index.device)
         elif num_relations is not None:
             raise ValueError("num_relations needs edge_type")
-        sources, targets, relations = (
-            None if count is None else as_count(name, count)
-            for name, count in (
-                ("size", ends[0]),
-                ("size", ends[1]),
-                ("num_relations", num_relations),
-            )
-        )
+        given = ("size", ends[0]), ("size", ends[1]), ("num_relations", num_relations)
+        sources, targets, relations = (n if n is None else as_count(name, n) for name, n in given)
         self._inferred = sources is None, targets is None
         self._csr = modes.outside_inference(
             lambda: checked_edges(edge_index, (sources, targets), edge_type, relations).check()

@@ -12,8 +12,10 @@ def unhooked_parameters(module: Any, kind: Any = Linear) -> tuple[Any, Any] | No
     """Its weight and bias, if calling it does nothing but what its `kind` does with plain ones."""
     if type(module) is not kind or modes.is_hooked(module):
         return None
-    own = module._parameters
-    weight, bias = (own["weight"], own["bias"]) if len(own) == 2 else (module.weight, module.bias)
+    if "weight" in (own := module._parameters) and "bias" in own:
+        weight, bias = own["weight"], own["bias"]  # without the calls of `__getattr__`
+    else:
+        weight, bias = module.weight, module.bias
     for value in (weight, bias):
         if value is not None and (type(value) not in modes.PLAIN or value.layout != torch.strided):
             return None if has_unusual_parameter(module) else (weight, bias)

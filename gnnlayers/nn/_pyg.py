@@ -244,10 +244,8 @@ class FusedConv(DropIn):
             getattr(state.get("propagate", own.propagate), "__module__", None),
             getattr(state.get("edge_updater", own.edge_updater), "__module__", None),
         )
-        name, module = (
-            name if isinstance(name, str) else str(name),
-            self._modules.get("aggr_module"),
-        )
+        name = name if isinstance(name, str) else str(name)
+        module = self._modules.get("aggr_module")
         pieces = state.get("_decomposed_layers") or self.decomposed_layers  # without its call
         return drivers, name, type(module), self.flow, self.node_dim, pieces
 

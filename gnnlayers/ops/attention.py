@@ -42,7 +42,7 @@ def _attend(
     if edge is not None:
         check_shape(names[1], edge, (adj.num_edges, *edge.shape[1:]))
     heads = value.shape[1]
-    result = attention(adj, score, operands, heads, factor, dropout, with_weights=return_weights)
+    result = attention(adj, score, operands, factor, heads, dropout, with_weights=return_weights)
     return (result.out, result.applied.to(value.dtype)) if return_weights else result.out
 
 

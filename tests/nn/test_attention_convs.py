@@ -359,3 +359,13 @@ def test_bad_input(name, options, change, message):
     given = {"x": torch.ones(3, 8), "edge_index": torch.tensor([[0, 1], [1, 2]])}
     with pytest.raises(ValueError, match=message):
         getattr(nn, name)(8, 4, **options)(**given | change)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+@pytest.mark.parametrize("concat", [False, True])
+def test_an_empty_batch(device, name, concat):
+    conv = getattr(nn, name)(3, 4, heads=2, concat=concat).to(device)
+    x = torch.ones(0, 5, 3, device=device, requires_grad=True)
+    out = conv(x, torch.tensor([[0, 1], [1, 2]], device=device))
+    assert out.shape == (0, 5, 8 if concat else 4)
+    assert torch.autograd.grad(out.sum(), x)[0].shape == x.shape

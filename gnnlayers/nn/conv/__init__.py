@@ -14,4 +14,19 @@ from gnnlayers.nn.conv.rgcn_conv import FastRGCNConv, RGCNConv
 from gnnlayers.nn.conv.sage_conv import SAGEConv
 from gnnlayers.nn.conv.transformer_conv import TransformerConv
 
+__all__ = [
+    "FastRGCNConv",
+    "GATConv",
+    "GATv2Conv",
+    "GCNConv",
+    "GINConv",
+    "GINEConv",
+    "GeneralizedRelationalConv",
+    "HGTConv",
+    "RGATConv",
+    "RGCNConv",
+    "SAGEConv",
+    "TransformerConv",
+]
+
 __getattr__, __dir__ = _forwarding(globals(), _stock)

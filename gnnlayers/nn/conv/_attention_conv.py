@@ -17,7 +17,7 @@ from gnnlayers._backend import (
     reshaped_result,
     snapshot,
 )
-from gnnlayers._primitives import Attended, Operands, attention, check_rate, scatter, with_bias
+from gnnlayers._primitives import Operands, attention, check_rate, scatter, with_bias
 from gnnlayers.graph import CSR, as_csr
 from gnnlayers.nn._adjacency import as_edge_index, is_matrix, matrix_like
 from gnnlayers.nn._children import is_unhooked
@@ -31,7 +31,7 @@ _FALSE_ASKS_TOO = __version__.startswith("2.7.")  # for the GATs' weights
 class AttentionConv(FusedConv):
     """Goes before such a PyG layer in a layer's bases.
 
-    Leading batch axes become more heads: rows are [nodes or edges, batch * heads * channels].
+    Leading batch axes become more heads: rows are then [nodes or edges, batch * heads, channels].
     """
 
     heads: int
@@ -66,33 +66,26 @@ class AttentionConv(FusedConv):
 
     def _rows(self, x: Tensor, batch: torch.Size) -> Tensor:
         """Of [*batch, rows, columns]; without those axes, the batch shares it."""
-        return x.expand(*batch, -1, -1).movedim(-2, 0).flatten(1) if batch else x
+        if not batch:
+            return x
+        shape = x.shape[-2], self.heads * math.prod(batch), x.shape[-1] // self.heads
+        return x.expand(*batch, -1, -1).movedim(-2, 0).reshape(shape)
 
-    def _attend(
-        self,
-        plan: Plan,
-        adj: CSR,
-        score: str,
-        operands: Operands,
-        factor: float,
-        batch: torch.Size,
-        **options: Any,
-    ) -> Attended:
+    def _options(self, plan: Plan, batch: torch.Size) -> dict[str, Any]:
+        """Of `attention`."""
         check_rate(self.dropout)
         heads, dropout = self.heads * math.prod(batch), self.dropout if self.training else 0.0
-        return attention(
-            adj, score, operands, heads, factor, dropout, reduce=plan.reduce, **options
-        )
+        return {"heads": heads, "dropout": dropout, "reduce": plan.reduce}
 
     def _joined(self, out: Tensor, batch: torch.Size) -> Tensor:
         """The inverse of `_rows`, with the heads side by side or averaged."""
         averages = not self.concat and self.heads > 1
         if not batch and not averages:
             return out
-        out = out.unflatten(1, (*batch, self.heads, self.out_channels)).movedim(0, -3).contiguous()
+        out = out.reshape(out.shape[0], *batch, self.heads, self.out_channels).movedim(0, -3)
         if averages:
-            return out.mean(-2)
-        return reshaped_result(out, (*out.shape[:-2], self.heads * self.out_channels))
+            return out.contiguous().mean(-2)
+        return reshaped_result(out.contiguous(), (*out.shape[:-2], self.heads * self.out_channels))
 
     def _weights(self, weights: Tensor, batch: torch.Size, dtype: torch.dtype) -> Tensor:
         if batch:
@@ -156,18 +149,11 @@ class LoopedAttentionConv(AttentionConv):
     ) -> Any:
         """`asked` is the call's `return_attention_weights`."""
         with_weights = bool(asked) or (_FALSE_ASKS_TOO and asked is False)
-        bias, value = self.bias, operands.value
-        if (
-            bias is not None
-            and bias.dtype == value.dtype
-            and (self.concat or self.heads == 1)
-            and not batch
-        ):
+        bias, one_row = self.bias, (self.concat or self.heads == 1) and not batch
+        if bias is not None and bias.dtype == operands.value.dtype and one_row:
             operands, bias = Operands(*operands[:-1], bias), None
-        slope = self.negative_slope
-        attended = self._attend(
-            plan, looped, score, operands, slope, batch, with_weights=with_weights
-        )
+        options: Any = dict(self._options(plan, batch), with_weights=with_weights)
+        attended = attention(looped, score, operands, self.negative_slope, **options)
         out = self._joined(cast(attended.out, dtype), batch)
         if residual is not None:
             out = out + residual
@@ -217,7 +203,6 @@ def checked_edge_attr(edge_attr: Any, edges: int, batch: torch.Size, lin_edge: A
     shape = (edges, None) if edge_attr.dim() <= 2 else (*batch, edges, None)
     check_shape("edge_attr", edge_attr, shape)
     if is_unhooked(lin_edge):
-        check_factor(
-            "edge_attr", edge_attr, (*shape[:-1], lin_edge.weight.shape[1]), lin_edge.weight
-        )
+        weight = lin_edge.weight
+        check_factor("edge_attr", edge_attr, (*shape[:-1], weight.shape[1]), weight)
     return edge_attr

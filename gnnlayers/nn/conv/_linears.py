@@ -10,6 +10,7 @@ from torch.nn import functional
 from gnnlayers._backend import check_factor, modes, snapshot
 from gnnlayers._primitives import Factors, grouped_matmul
 from gnnlayers.nn._children import unhooked_parameters
+from gnnlayers.nn._pyg import Plan
 
 _MANY_ROWS, _NARROW, _LEAST_ON_CPU = 1 << 14, 256, 16
 
@@ -18,7 +19,7 @@ def suits_segment_matmul(x: Tensor, *weights: Tensor) -> bool:
     """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
     GPU to its bias gradient and to leaving the tensor cores idle."""
     # A dynamic size counts as many, so that no guard recompiles.
-    if x.dim() != 2 or (x.shape[0] < _MANY_ROWS) is True or not modes.is_for_speed():
+    if x.dim() != 2 or (x.shape[0] < _MANY_ROWS) is True:
         return False
     least = _LEAST_ON_CPU if x.is_cpu else 0
     return not modes.any_autocast() and all(
@@ -30,9 +31,9 @@ def check_input(x: Tensor, weight: Tensor) -> None:
     check_factor("x", x, (*x.shape[:-1], weight.shape[1]), weight)
 
 
-def apply_linears(*calls: tuple[Any, Tensor]) -> Sequence[Tensor]:
+def apply_linears(plan: Plan, *calls: tuple[Any, Tensor]) -> Sequence[Tensor]:
     """`linear(x)` for each (linear, x)."""
-    unhooked, suits = [], True
+    unhooked, suits = [], plan.for_speed
     for linear, x in calls:
         # A lazy one still has its hook, and only torch multiplies sparse features.
         if x.layout != torch.strided or (parameters := unhooked_parameters(linear)) is None:
@@ -42,7 +43,7 @@ def apply_linears(*calls: tuple[Any, Tensor]) -> Sequence[Tensor]:
             check_input(x, weight)
         unhooked.append((x, *parameters))
         suits = suits and suits_segment_matmul(x, weight)
-    if len(unhooked) < len(calls):
+    if len(unhooked) < len(calls) or not plan.for_speed:
         return [linear(x) for linear, x in calls]
     if suits:
         return grouped_matmul([Factors(x, weight.T, bias) for x, weight, bias in unhooked])

@@ -58,7 +58,7 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
         shared = lin is not None and (x is source or (target is source and is_unhooked(lin)))
         if target is not None and not shared:
             calls.append((self.lin_dst if lin is None else lin, target))
-        projected = apply_linears(*calls)
+        projected = apply_linears(plan, *calls)
         if edge_attr is not None and lin_edge is not None:
             edge_attr = checked_edge_attr(edge_attr, adj.num_edges, batch, lin_edge)
         adj, edge_attr = self._looped(adj, None if lin_edge is None else edge_attr)
@@ -66,7 +66,7 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
         value, atts = self._rows(autocast(projected[0]), batch), (self.att_src, self.att_dst)
 
         def scalars(scores: Tensor) -> Tensor:
-            return self._rows(scores.to(accumulator(value.dtype)), batch)
+            return self._rows(scores.to(accumulator(value.dtype)), batch).flatten(1)
 
         edge: Any = None if edge_attr is None else scalars(self._edge_scores(edge_attr, adj))
         if target is not None and len(projected) == 1:

@@ -58,7 +58,10 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
         shared = self.share_weights and (
             x is source or (source is target and is_unhooked(self.lin_l))
         )
-        rows = [self._rows(autocast(x), batch) for x in apply_linears(*calls[: 1 if shared else 2])]
+        rows = [
+            self._rows(autocast(x), batch)
+            for x in apply_linears(plan, *calls[: 1 if shared else 2])
+        ]
         if edge_attr is not None:
             edge_attr = checked_edge_attr(edge_attr, adj.num_edges, batch, self.lin_edge)
         adj, edge_attr = self._looped(adj, edge_attr)

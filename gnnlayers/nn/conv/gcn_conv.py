@@ -75,12 +75,11 @@ class GCNConv(NeighborConv, torch_geometric.nn.GCNConv):
 
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
-        (projected,), normalize, bias = apply_linears((self.lin, x)), self.normalize, self.bias
+        (projected,) = apply_linears(plan, (self.lin, x))
+        normalize, bias = self.normalize, self.bias
         if normalize and (self.cached or self._cached_edge_index is not None):
-            edge_index, edge_weight = self._cached(
-                plan, projected, edge_index, edge_weight, x.dtype
-            )
-            normalize = False
+            given = projected, edge_index, edge_weight, x.dtype
+            (edge_index, edge_weight), normalize = self._cached(plan, *given), False
         loops = normalize and self.add_self_loops
         adj, rows, values = self._neighbors(plan, (projected, projected), edge_index, None, loops)
         weight = edge_weight if values is None else values
@@ -106,10 +105,8 @@ class GCNConv(NeighborConv, torch_geometric.nn.GCNConv):
 
         by, factors = SOURCE, scale
         if weight is not None:
-            product = Message(
-                "mul", Operand(weight[:, None], EDGE), Operand(scale[:, None], SOURCE)
-            )
-            by, factors = EDGE, _primitives.sddmm(adj, product).squeeze(1)
+            operands = Operand(weight[:, None], EDGE), Operand(scale[:, None], SOURCE)
+            by, factors = EDGE, _primitives.sddmm(adj, Message("mul", *operands)).squeeze(1)
         # The target's factor is not negative, so it can follow any reduction.
         out = self._nodes_back(aggregate(adj, rows, plan.reduce, factors, by))
         scale = scale.to(x.dtype).view(-1, *[1] * (out.dim() - 1 - self.node_dim % out.dim()))

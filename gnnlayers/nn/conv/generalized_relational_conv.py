@@ -178,9 +178,8 @@ class GeneralizedRelationalConv(nn.Module):
             )
             own, statistics = features.tensor_split([self.input_dim], 2)
             scaled = statistics.unflatten(2, (4, -1)).mT[..., None]
-            scaled = scaled * _primitives.degree_scalers(degree, own.dtype)[:, None, None].to(
-                own.dtype
-            )
+            scales = _primitives.degree_scalers(degree, own.dtype).to(own.dtype)
+            scaled = scaled * scales[:, None, None]
             features = torch.cat([own, scaled.flatten(2)], 2)
         return linear(features).flatten(0, 1)
 

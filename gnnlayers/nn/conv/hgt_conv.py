@@ -141,4 +141,4 @@ class HGTConv(FusedConv, torch_geometric.nn.HGTConv):
         keys = pair_products(adj, SOURCE, key, autocast(key_maps))
         operands = Operands(pair_products(adj, SOURCE, value, autocast(value_maps)), keys, query)
         adj = with_pairs(adj, "target", "source_pair")
-        return attention(adj, "dot", operands, heads, width**-0.5, reduce=reduce).out
+        return attention(adj, "dot", operands, width**-0.5, heads, reduce=reduce).out

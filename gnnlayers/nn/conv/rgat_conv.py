@@ -86,16 +86,14 @@ class RGATConv(FusedConv, torch_geometric.nn.RGATConv):
         nodes = graph_size(plan, (source.shape[0], target.shape[0]), graph, size)
         given = graph, edge_type, nodes, self.num_relations, source.device
         adj, weight = typed_csr("edge_index", *given, "x", plan.reverse), self._relation_weights()
-        weight = (
-            weight if adj.size(RELATION) == self.num_relations else weight[: adj.size(RELATION)]
-        )
+        if adj.size(RELATION) < self.num_relations:
+            weight = weight[: adj.size(RELATION)]
         # Not by what is sorted already: a checkpoint's second pass must take the first one's way.
         if not isinstance(edge_index, Graph):
             adj = _primitives.cheapest_pairs(adj, weight)
         values = _primitives.pair_products(adj, SOURCE, source, autocast(weight))
-        queries = _primitives.pair_products(
-            adj, TARGET, target, autocast(self._query_weights(weight))
-        )
+        of_queries = autocast(self._query_weights(weight))
+        queries = _primitives.pair_products(adj, TARGET, target, of_queries)
         wide, edge = accumulator(values.dtype), self._edge_scores(edge_attr, adj.num_edges)
         terms = _Terms(values, cast(values @ self.k, wide), cast(queries, wide), edge)
 
@@ -103,11 +101,8 @@ class RGATConv(FusedConv, torch_geometric.nn.RGATConv):
         route = self._fused if self._fuses(adj, source) else self._stepwise
         out, weights = route(adj, terms, plan.reduce, returns)
         out = cast(out, self.q.dtype)
-        out = (
-            out
-            if self.concat
-            else out.unflatten(1, (self.heads, self.dim * self.out_channels)).mean(1)
-        )
+        if not self.concat:
+            out = out.unflatten(1, (self.heads, self.dim * self.out_channels)).mean(1)
         out = out if self.bias is None else _primitives.with_bias(out.add, self.bias, out)
         return (out, (as_edge_index(edge_index), weights.to(out.dtype))) if returns else out
 
@@ -128,8 +123,8 @@ class RGATConv(FusedConv, torch_geometric.nn.RGATConv):
         scores = _primitives.gather(with_pairs(adj, "target_pair"), terms.queries)
         scores = scores if terms.edge is None else scores + terms.edge
         operands = Operands(terms.values, terms.keys, edge=scores)
-        given = with_pairs(adj, "target", "source_pair"), "additive", operands, self.heads
-        return attention(*given, self.negative_slope, with_weights=returns, reduce=reduce)[:2]
+        given = with_pairs(adj, "target", "source_pair"), "additive", operands, self.negative_slope
+        return attention(*given, self.heads, with_weights=returns, reduce=reduce)[:2]
 
     def _stepwise(self, adj: CSR, terms: _Terms, reduce: str, _: bool) -> tuple[Tensor, Any]:
         adj = with_pairs(adj, "target", "source_pair", "target_pair")
@@ -139,9 +134,8 @@ class RGATConv(FusedConv, torch_geometric.nn.RGATConv):
         if terms.edge is not None:
             scores = scores + terms.edge if adds else scores * terms.edge
         scores = functional.leaky_relu(scores, self.negative_slope) if adds else scores
-        weights = _primitives.softmax(
-            adj.by(pair) if self.attention_mechanism == _WITHIN else adj, scores
-        )
+        within = self.attention_mechanism == _WITHIN
+        weights = _primitives.softmax(adj.by(pair) if within else adj, scores)
         applied = functional.dropout(weights, self.dropout, self.training)
 
         rows = Operand(terms.values.unflatten(1, (self.heads, self.out_channels)), SOURCE)

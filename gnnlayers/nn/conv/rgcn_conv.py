@@ -63,10 +63,8 @@ class RGCNConv(FusedConv, torch_geometric.nn.RGCNConv):
         source, target = self._checked_nodes(x)
         sources = self.in_channels_l if source is None else source.shape[0]
         targets = self.in_channels_l if target is None else target.shape[0]
-        size, device = (
-            (targets, sources) if plan.reverse else (sources, targets),
-            self.weight.device,
-        )
+        size = (targets, sources) if plan.reverse else (sources, targets)
+        device = self.weight.device
         given = edge_index, types_on(device, edge_type), size, self.num_relations, device
         adj = typed_csr(
             "edge_index", *given, "x", plan.reverse, edge_type_ptr=edge_type_ptr, resize=False

@@ -8,7 +8,7 @@ import torch_geometric.nn
 from torch import Tensor
 
 from gnnlayers._backend import accumulator, autocast, check_float, snapshot
-from gnnlayers._primitives import Operands
+from gnnlayers._primitives import Operands, attention
 from gnnlayers.graph import Graph
 from gnnlayers.nn._adjacency import as_edge_index, for_pyg, with_features
 from gnnlayers.nn._children import is_unhooked
@@ -60,7 +60,7 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
         calls = [(self.lin_query, target), (self.lin_key, source), (self.lin_value, source)]
         if self.root_weight and is_unhooked(self.lin_skip):  # a lazy one draws its values last
             calls.append((self.lin_skip, target))
-        projected = apply_linears(*calls)
+        projected = apply_linears(plan, *calls)
         query, key, value = [self._rows(autocast(rows), batch) for rows in projected[:3]]
         edge: Any = None
         added = None
@@ -72,9 +72,8 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
 
         wanted = isinstance(return_attention_weights, bool)
         operands, scale = Operands(value, key, query, edge), self.out_channels**-0.5
-        attended = self._attend(
-            plan, adj, "dot", operands, scale, batch, with_weights=wanted, added=added
-        )
+        options: Any = dict(self._options(plan, batch), with_weights=wanted, added=added)
+        attended = attention(adj, "dot", operands, scale, **options)
         out = self._joined(attended.out, batch)
         if out.is_cuda and torch.is_autocast_enabled("cuda"):
             out = out.to(accumulator(out.dtype))  # as PyG's, whose sums autocast widens there

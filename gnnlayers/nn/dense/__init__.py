@@ -6,4 +6,6 @@ from gnnlayers.nn._pyg import forwarding as _forwarding
 from gnnlayers.nn.dense.hetero_dict_linear import HeteroDictLinear
 from gnnlayers.nn.dense.hetero_linear import HeteroLinear
 
+__all__ = ["HeteroDictLinear", "HeteroLinear"]
+
 __getattr__, __dir__ = _forwarding(globals(), _stock)
