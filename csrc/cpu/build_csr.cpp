@@ -47,6 +47,16 @@ void sort_by_radix(const IndexSort& job, const Context& context) {
   });
 }
 
+// As `EdgeCopy::write` of edges that are in range, at half the cost. Returns whether they were.
+bool copy_index(GivenIndex index, int first, int last) {
+  uint64_t largest = 0;
+  for (int i = first; i < last; ++i) {
+    const uint64_t value = index[i];
+    index.checked[i] = value, largest = greater(largest, value);
+  }
+  return largest < static_cast<uint64_t>(index.size);
+}
+
 // Returns whether all edges were in range.
 bool copy_edges(const EdgeCopy& given, const Context& context) {
   const int64_t count = given.written;
@@ -54,9 +64,10 @@ bool copy_edges(const EdgeCopy& given, const Context& context) {
   std::atomic<bool> all{true};
   cpu::parallel_for(tasks, context.threads, [&](int64_t task) {
     const EdgeCopy copy = given;  // which the stores cannot alias
-    bool in_range = true;
-    for (int i = count * task / tasks, end = count * (task + 1) / tasks; i < end; ++i)
-      in_range &= copy.write(i);
+    const int first = count * task / tasks, last = count * (task + 1) / tasks;
+    bool done = !copy.indices[0].looped, in_range = true;
+    for (int k = 0; done && k < copy.count; ++k) done = copy_index(copy.indices[k], first, last);
+    for (int i = first; !done && i < last; ++i) in_range &= copy.write(i);
     if (!in_range) all = false;
   });
   return all;

@@ -150,14 +150,18 @@ class BuildCSR(Primitive):
         return [tensor for field in built for tensor in field]
 
     def build(self) -> tuple[Built, int]:
-        """The outputs, and a ticket for `check`, or 0. A direct call fills one buffer."""
+        """The outputs, and a ticket for `check`, or 0."""
         first, counts = self.indices[0], self._counts()
         if not runs_direct(self.indices):
             return _named([*self.run()], counts), 0
         self._check_sizes()
-        lengths = self._lengths(counts)
-        buffer = core.empty(first, sum(lengths), dtype=torch.int32)
-        built = _named([*buffer.unsafe_split_with_sizes(lengths)], counts)
+        # A new `edge_index` gets one buffer. A `Graph` does not: `torch.compile` would guard on the
+        # offsets of its pieces.
+        if self.names and self.sorts:
+            buffer = core.empty(first, sum(lengths := self._lengths(counts)), dtype=torch.int32)
+            built = _named([*buffer.unsafe_split_with_sizes(lengths)], counts)
+        else:
+            built = _named(self.allocate(), counts)
         reports = core.reports() if first.is_cuda and not modes.stream_is_capturing() else None
         return built, core.on(first).build_csr(self.indices, [*self.sizes], built, reports)
 

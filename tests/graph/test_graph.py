@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch_geometric import EdgeIndex
 
 from gnnlayers import Graph
@@ -113,3 +114,11 @@ def test_torchs_old_file_format_gives_the_values_last(device, tmp_path):
     poison("cpu")
     loaded = torch.load(tmp_path / "graph.pt", weights_only=False)
     assert torch.equal(loaded.edge_index, graph.edge_index)
+
+
+def test_no_tensor_of_a_prepared_graph_has_an_offset_that_compiling_would_guard_on(device):
+    edge_index, edge_type = awkward_graph(device)
+    graph = Graph(edge_index, 40, edge_type).prepare().prepare("loops")
+    csrs = graph._csr, graph._csr.with_loops()
+    leaves = tree_leaves([[csr.indices, [*csr.parts.values()]] for csr in csrs])
+    assert {leaf.storage_offset() for leaf in leaves if torch.is_tensor(leaf)} == {0}

@@ -181,8 +181,9 @@ def test_each_functor_has_the_values_and_derivatives_of_its_formula(device, comb
         on_this_thread = torch.autograd.set_multithreading_enabled(False)  # for which strict holds
         with on_this_thread, pytest.raises(FallbackError, match=f"{combine} would .* second"):
             torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=True)
-    with strict(not curved):
-        assert_differentiable_twice(function, *inputs)
+    with strict(not curved):  # on a GPU, the reference's sums are atomic
+        options = {"fast_mode": True, "nondet_tol": 1e-12 * curved}
+        assert torch.autograd.gradgradcheck(function, inputs, **options)
 
 
 def test_broadcast_and_strided_operands(device, dtype):
