@@ -23,7 +23,8 @@ DROPS = "GATConv", "GATv2Conv", "TransformerConv", "RGATConv"
 def test_inductor_compiles_all_layers_whole_and_once(device):
     model = Stack([ours(name, device, torch.float32) for name in LAYERS if name != "FastRGCNConv"])
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    for stance, nodes, hub in (("default", 43, 300), (ONCE, 57, 9)):
+    # Sizes that are equal at first must stay so. At 43 nodes, a GPU's work list is one of those.
+    for stance, nodes, hub in (("default", 47, 300), (ONCE, 57, 9)):
         given = inputs(device, nodes, hub, torch.float32)
         with torch.compiler.set_stance(stance):
             actual = results(compiled, *given.prepared())
