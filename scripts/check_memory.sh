@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the CPU kernels' tests under AddressSanitizer and UBSan, for each instruction set.
 #
-#   scripts/check_memory.sh [pytest's arguments]     by default, the tests of the ops and the graph
+#   scripts/check_memory.sh [pytest's arguments]     by default, those of the primitives, ops and graph
 #
 # It needs GCC and the environment that `make install` sets up, which it leaves as it is.
 # INSTRUCTION_SETS names those to run; one that the processor lacks runs the next lower one.

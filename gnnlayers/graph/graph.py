@@ -37,22 +37,20 @@ def checked_edges(
     size: tuple[Any, Any],
     edge_type: Tensor | None,
     num_relations: Any,
-    reverse: bool = True,
+    reverse: bool = False,
     sorts: int = 0,
     loops: bool = False,
 ) -> CSR:
     """`CSR.checked`, which sorts by row 1 first unless `reverse`. A size of None is inferred."""
     source, target = edge_index.unbind()
     ends = {"source": source, "target": target} if reverse else {"target": target, "source": source}
+    if size[0] is None and size[1] is None:
+        size = (nodes := inferred_sizes([edge_index])[0]), nodes
     sizes = {"source": size[0], "target": size[1]}
     if edge_type is not None:
         ends["relation"], sizes["relation"] = edge_type, num_relations
     if missing := [name for name in sizes if sizes[name] is None]:
-        square = size[0] is None and size[1] is None
-        missing = missing[square:]
-        found = inferred_sizes([edge_index if square and n in ENDS else ends[n] for n in missing])
-        sizes.update(zip(missing, found, strict=True))
-        sizes["source"] = sizes["target" if square else "source"]
+        sizes.update(zip(missing, inferred_sizes([ends[name] for name in missing]), strict=True))
         if "relation" in missing:
             check_inferred("edge_type", sizes["relation"], source.shape[0], "give num_relations")
     return CSR.checked(ends, sizes, [_ARGUMENT_OF[name] for name in ends], sorts, loops)

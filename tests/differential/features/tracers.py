@@ -21,8 +21,9 @@ def jit_traced(trial):
     file.seek(0)
     program = torch.jit.load(file)
     assert "gnnlayers::" not in str(program.inlined_graph)
-    # PyG's own trace freezes some branches, so it is held to the layer itself.
-    return _on_another_graph(trial, model if trial.is_stock else program, 3)
+    found = _on_another_graph(trial, program, 3)
+    # PyG's own trace freezes some branches, so if it runs, ours is held to the layer itself.
+    return _on_another_graph(trial, model, 3) if trial.is_stock else found
 
 
 @feature(draws=13)
