@@ -13,6 +13,7 @@ from gnnlayers.graph._arguments import (
     typed_csr,
 )
 from gnnlayers.graph._cache import cached, clear_cache, set_cache_enabled
+from gnnlayers.graph._groups import Groups, groups_of, note_groups
 from gnnlayers.graph._ptr import CheckPtr, checked_ptr, segments
 from gnnlayers.graph._ranges import as_ids, check_inferred, value_ranges
 from gnnlayers.graph._sparse import as_matrix, index_tensors, pattern_of
