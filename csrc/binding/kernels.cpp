@@ -7,7 +7,7 @@
 #include <optional>
 #include <string_view>
 
-#include "binding/tensors.h"
+#include "binding/method.h"
 
 namespace gnnlayers {
 namespace {
@@ -410,15 +410,6 @@ void call_spgemm(Call& call, py::handle a, py::handle b, py::handle c, int width
                               index_at(GNN_FIELD(arrays, "indices"), kEdge)});
 }
 
-template <class Result, class... Given>
-void add_method(py::handle kernels, const char* name, Result (*function)(Call&, Given...)) {
-  const auto method = [function](const py::tuple& on, Given... given) {
-    Call call(on);
-    return function(call, given...);
-  };
-  kernels.attr(name) = py::cpp_function(method, py::name(name), py::is_method(kernels));
-}
-
 }  // namespace
 
 void bind_kernels(py::module_& module) {
@@ -440,6 +431,7 @@ void bind_kernels(py::module_& module) {
   add_method(kernels, "weight_gradient", call_matmul<weight_gradient>);
   add_method(kernels, "spgemm_pattern", call_spgemm_pattern);
   add_method(kernels, "spgemm", call_spgemm);
+  bind_live_rows(kernels);
 }
 
 }  // namespace gnnlayers

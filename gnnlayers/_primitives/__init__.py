@@ -3,10 +3,18 @@
 from gnnlayers._primitives import legacy, message_backward
 from gnnlayers._primitives.attention import Attended, attention
 from gnnlayers._primitives.attention_reference import Operands
+from gnnlayers._primitives.batch_norm import BatchNorm, BatchNormBackward
 from gnnlayers._primitives.bias import with_bias
 from gnnlayers._primitives.broadcast import broadcast, flat_rows
 from gnnlayers._primitives.dropout import check_rate
-from gnnlayers._primitives.matmul import Factors, grouped_matmul, segment_matmul, unsorted_matmul
+from gnnlayers._primitives.live_rows import LARGEST_TABLE, LiveIndex, table_sum
+from gnnlayers._primitives.matmul import (
+    Factors,
+    grouped_matmul,
+    segment_matmul,
+    transposed_matmul,
+    unsorted_matmul,
+)
 from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
 from gnnlayers._primitives.norm import WIDEST_NORM, layer_norm
 from gnnlayers._primitives.relational import (

@@ -250,3 +250,8 @@ def unsorted_matmul(factors: Factors, types: CSR) -> Tensor:
 def grouped_matmul(factors: list[Factors]) -> Sequence[Tensor]:
     """Each one's `x @ weight + bias`."""
     return SegmentMatmul(factors).run() if factors else []
+
+
+def transposed_matmul(x: Tensor, y: Tensor, ptr: Tensor) -> Sequence[Tensor]:
+    """`x.T @ y` and `y.sum(0)` over each segment's rows. No other row is read."""
+    return WeightGradient([_Pair(x, y)], ptr, _OWN, _OWN, [ptr.shape[0] - 1], True).run()
