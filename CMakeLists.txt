@@ -21,7 +21,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 include_directories(csrc)
 
-add_library(binding OBJECT csrc/binding/kernels.cpp csrc/binding/live_rows.cpp)
+add_library(binding OBJECT csrc/binding/kernels.cpp csrc/binding/live_rows.cpp
+            csrc/binding/batches.cpp)
 target_link_libraries(binding PRIVATE pybind11::module)
 
 include(csrc/cpu.cmake)

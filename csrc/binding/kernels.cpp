@@ -28,6 +28,7 @@ constexpr Name kScores[] = {"additive", "gatv2", "dot"};
 
 // As in gnnlayers/graph/csr.py.
 enum Index { kEdge, kTarget, kSource };
+constexpr int64_t kUnsplit = -1;  // as in build_csr.py
 
 // A tensor without elements has no address, but null means absent.
 const void* const kNoElements = reinterpret_cast<void*>(16);
@@ -46,7 +47,7 @@ int32_t* index_at(const py::tuple& indices, int index) { return address<int32_t>
 
 Csr csr_of(py::handle rowptr, py::handle work, int positions, int64_t ticket = 0) {
   const Csr csr{address<int32_t>(rowptr), address<WorkItem>(work), length(rowptr) - 1, positions,
-                positions > kChunk && !is_unsplit(ticket)};
+                positions > kChunk && ticket != kUnsplit && !is_unsplit(ticket)};
   checked_count(csr.chunks());
   return csr;
 }
@@ -431,6 +432,7 @@ void bind_kernels(py::module_& module) {
   add_method(kernels, "weight_gradient", call_matmul<weight_gradient>);
   add_method(kernels, "spgemm_pattern", call_spgemm_pattern);
   add_method(kernels, "spgemm", call_spgemm);
+  bind_batches(kernels);
   bind_live_rows(kernels);
 }
 

@@ -14,6 +14,7 @@ void add_method(py::handle kernels, const char* name, Result (*function)(Call&, 
   kernels.attr(name) = py::cpp_function(method, py::name(name), py::is_method(kernels));
 }
 
+void bind_batches(py::handle kernels);
 void bind_live_rows(py::handle kernels);
 
 }  // namespace gnnlayers

@@ -12,7 +12,7 @@ from gnnlayers.graph._arguments import (
     stated_size,
     typed_csr,
 )
-from gnnlayers.graph._cache import cached, clear_cache, set_cache_enabled
+from gnnlayers.graph._cache import cached, clear_cache, offer, set_cache_enabled
 from gnnlayers.graph._groups import Groups, groups_of, note_groups
 from gnnlayers.graph._ptr import CheckPtr, checked_ptr, segments
 from gnnlayers.graph._ranges import as_ids, check_inferred, value_ranges
@@ -22,6 +22,8 @@ from gnnlayers.graph.build_csr import Arrays, BuildCSR, checked_index, count_bel
 from gnnlayers.graph.csr import CSR, EDGE, RELATION, SOURCE, TARGET
 from gnnlayers.graph.graph import Graph, graph_of
 from gnnlayers.graph.hetero import Block, joined_csr
+from gnnlayers.graph.packed import MOST_INCREMENTS, Field, Selection, Tables, gather_fields
+from gnnlayers.graph.packed_csr import PackedCSR
 from gnnlayers.graph.pairs import (
     find_pairs,
     pair_keys,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import check_index, modes
-from gnnlayers.graph._cache import cached
+from gnnlayers.graph._cache import cached, offered
 from gnnlayers.graph._ptr import expand_ptr
 from gnnlayers.graph._ranges import OutOfRangeError, check_inferred
 from gnnlayers.graph._stray import has_stray_ids, renumbered
@@ -32,6 +32,8 @@ def _owners(indices: list[Tensor | None]) -> list[Any] | None:
 
 
 def _of_index(index: Tensor, name: str, rows: int) -> CSR:
+    if (gather := offered(index)) and (csr := gather({"target": rows})):
+        return csr
     return CSR.checked({"target": index.reshape(-1)}, {"target": rows}, [name], sorts=1).check()
 
 
@@ -83,6 +85,8 @@ def _of_edge_index(
     edge_index: Tensor, size: Size, device: torch.device, name: str, *hints: Any
 ) -> CSR:
     check_index(name, edge_index, (2, None), device)
+    if (gather := offered(edge_index)) and (csr := gather({"target": size[1], "source": size[0]})):
+        return csr
     return checked_edges(edge_index, size, None, None, *hints)
 
 

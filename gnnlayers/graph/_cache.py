@@ -30,6 +30,7 @@ class _Entry:
 
 
 _entries: dict[Hashable, _Entry] = {}  # least recently used first
+_offers: dict[int, _Entry] = {}  # by their tensors' ids
 _trimming = threading.Lock()
 _enabled = True
 
@@ -37,6 +38,7 @@ _enabled = True
 def clear_cache() -> None:
     """Forgets the sorted copies of all plain tensors. A `Graph` keeps its own."""
     _entries.clear()
+    _offers.clear()
 
 
 def set_cache_enabled(enabled: bool) -> None:
@@ -143,3 +145,21 @@ def cached(
         if len(_entries) > _ALWAYS_KEPT and _trim(device):
             core.release_freed_memory(device)
     return value
+
+
+def offer(index: Tensor, value: Any) -> None:
+    """Leaves what a builder can use in place of reading this plain tensor. That is cheaper than an
+    entry, so a batch whose index no layer sees costs next to nothing."""
+    if _enabled and (index.is_cpu or not modes.is_distributed()):  # or its stamp would sync
+        key, withdraw = id(index), _offers.pop
+        watcher = weakref.ref(index, lambda _: withdraw(key, None))
+        _offers[key] = _Entry([_stamp(index)], value, index.device, [watcher])
+
+
+def offered(index: Tensor) -> Any:
+    """What `offer` left, if the tensor is as it was then; else None."""
+    if not modes.is_eager() or (entry := _offers.get(id(index))) is None:
+        return None
+    if modes.is_capturing(entry.device) or entry.stamps != [_stamp(index)]:
+        return None
+    return entry.value

@@ -56,6 +56,9 @@ def sort(keys: Tensor, bound: int = 0) -> Sequence[Tensor]:
     return RadixSort(keys, bound).run()
 
 
+UNSPLIT = -1  # the ticket of arrays that are known to have no split row
+
+
 class Arrays(NamedTuple):
     """Edges sorted by row, as a kernel reads them."""
 

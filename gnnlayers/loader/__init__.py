@@ -1,5 +1,6 @@
-"""Mini-batches for PyG's loaders, with no pyg-lib or torch-sparse."""
+"""Mini-batches of graphs and of neighborhoods, with no pyg-lib or torch-sparse."""
 
+from gnnlayers.loader.data_loader import DataLoader
 from gnnlayers.loader.neighbor_sampler import NeighborSampler
 
-__all__ = ["NeighborSampler"]
+__all__ = ["DataLoader", "NeighborSampler"]

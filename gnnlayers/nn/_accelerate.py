@@ -13,7 +13,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 _log = logging.getLogger("gnnlayers")
 
-_LAYERS = [getattr(gnnlayers.nn, name) for name in gnnlayers.nn.__all__]
+_EXPORTS = [getattr(gnnlayers.nn, name) for name in gnnlayers.nn.__all__]
+_LAYERS = [export for export in _EXPORTS if isinstance(export, type)]
 _STOCK: dict[type, Any] = {ours: ours._stock for ours in _LAYERS if issubclass(ours, DropIn)}
 _OURS = {stock: ours for ours, stock in _STOCK.items()}
 

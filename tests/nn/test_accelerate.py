@@ -57,7 +57,8 @@ class TwoLayers(torch.nn.Module):
 
 
 def test_the_tests_know_every_layer():
-    assert sorted(LAYERS) == sorted(nn.__all__)
+    by_graph = [*nn.norm.__all__, *nn.pool.__all__]  # see test_by_graph.py
+    assert sorted(LAYERS + by_graph) == sorted(nn.__all__)
 
 
 @each_drop_in
@@ -117,7 +118,8 @@ def test_an_optimizer_and_a_checkpoint_carry_on(device):
 )
 def test_pygs_models(device, name, options, width):
     model = getattr(pyg, name)(width, 8, 3, 4, norm="layer_norm", **options)
-    assert_accelerates(model, device, *inputs(device)[:2], converted=3)
+    converted = 3 + sum(type(module) is pyg.LayerNorm for module in model.modules())
+    assert_accelerates(model, device, *inputs(device)[:2], converted=converted)
 
 
 def test_sequential(device):
