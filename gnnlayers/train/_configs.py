@@ -1,8 +1,11 @@
-"""Finding the configs that a command line names."""
+"""Finding the configs that a command line names, and making what they describe."""
 
 from pathlib import Path
+from typing import Any
 
-__all__ = ["config_names", "find_config", "resolve_configs"]
+import jsonargparse
+
+__all__ = ["config_names", "find_config", "instantiate", "resolve_configs"]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the folder inside the package, a checkout beside it.
@@ -24,6 +27,14 @@ def find_config(file_or_name: str) -> Path:
     raise FileNotFoundError(
         f"--config {file_or_name!r} is neither a file nor one of {', '.join(config_names())}"
     )
+
+
+def instantiate(base: type, config: dict[str, Any]) -> Any:
+    """Makes the subclass of `base` that a `class_path` and its `init_args` describe."""
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--value", type=base)
+    make = getattr(parser, "instantiate", None) or parser.instantiate_classes
+    return make(parser.parse_object({"value": config})).value
 
 
 def resolve_configs(args: list[str]) -> tuple[list[str], list[Path]]:

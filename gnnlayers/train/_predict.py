@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import jsonargparse
 import torch
 from torch import Tensor
 
 from gnnlayers import Graph
 from gnnlayers.train._checkpoints import KEY, read_checkpoint, replacing
+from gnnlayers.train._configs import instantiate
+from gnnlayers.train._predict_graphs import graph_rows, graph_task
 from gnnlayers.train.readers._tables import Table
 from gnnlayers.train.readers.triples import COLUMNS
 from gnnlayers.train.tasks.ranking import TripleSet
@@ -32,6 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--relation")
     add("--top_k", type=int, default=10, help="the answers to each query; by default, 10")
     add("--skip_known", action="store_true", help="leave out answers that were training triples")
+    add("--graphs", type=Path, help="for whole graphs, a list of Data that torch.save wrote")
+    add("--split", choices=["train", "val", "test"], help="or the data set's own; by default, test")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--config", "-c", help="ignored: the checkpoint holds its own")
     return parser
@@ -40,13 +43,8 @@ def _parser() -> argparse.ArgumentParser:
 def _network(checkpoint: dict[str, Any], device: str) -> torch.nn.Module:
     if "network" not in checkpoint[KEY]:
         raise ValueError("ckpt_path has no config: predict needs one from `gnnlayers fit`")
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_argument("--network", type=torch.nn.Module)
-    instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
     task = torch.nn.ModuleDict()
-    task["network"] = instantiate(
-        parser.parse_object({"network": checkpoint[KEY]["network"]})
-    ).network
+    task["network"] = instantiate(torch.nn.Module, checkpoint[KEY]["network"])
     task.load_state_dict(checkpoint["state_dict"])
     return task["network"].to(device).eval()
 
@@ -151,15 +149,23 @@ def predict(arguments: list[str]) -> None:
         torch.empty(0, device=args.device)
     except (RuntimeError, AssertionError):  # the latter from a torch without CUDA
         raise ValueError(f"--device {args.device!r} is not a device of this machine") from None
-    for source in filter(None, (args.ckpt_path, args.queries)):
+    for source in filter(None, (args.ckpt_path, args.queries, args.graphs)):
         if args.output and args.output.resolve() == Path(source).resolve():
             raise ValueError(f"--output would overwrite the input {source}")
     checkpoint = read_checkpoint(args.ckpt_path)
     record, network = checkpoint[KEY], _network(checkpoint, args.device)
+    task = graph_task(record)
+    if task is None and (args.graphs or args.split):
+        raise ValueError("ckpt_path is not of whole graphs, so it takes no --graphs or --split")
+    if args.graphs and args.split:
+        raise ValueError("give either --graphs or --split")
     if "entities" in record["names"]:
         rows = _answers(network, record, _queries(args, record["names"]), args)
     elif args.queries or args.head or args.relation:
-        raise ValueError("ckpt_path classifies nodes, so it takes no queries")
+        job = "classifies nodes" if task is None else "is of whole graphs"
+        raise ValueError(f"ckpt_path {job}, so it takes no queries")
+    elif task is not None:
+        rows = graph_rows(task, network, record, args.graphs, args.split or "test", args.device)
     else:
         rows = _classes(network, record, args.device)
 

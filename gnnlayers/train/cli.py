@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import pkgutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -18,14 +19,16 @@ from gnnlayers.train._configs import config_names, resolve_configs
 from gnnlayers.train._messages import TerseParser, as_short_errors, fail, quiet_lightning
 from gnnlayers.train._predict import predict
 from gnnlayers.train.data._base import GraphData
-from gnnlayers.train.tasks._base import Task
+from gnnlayers.train.tasks._base import Task, best_mode
 
 __all__ = ["main", "run"]
 
 # A network's argument, where it has one of this name, and the data's attribute that fills it.
 _SIZES = {
     "in_channels": "num_features",
+    "edge_channels": "num_edge_features",
     "out_channels": "num_classes",
+    "mean_log_degree": "mean_log_degree",
     "num_entities": "num_entities",
     "num_relations": "num_relations",
     "edge_types": "edge_types",
@@ -98,7 +101,7 @@ class _CommandLine(LightningCLI):
             parser.link_arguments(f"data.{attribute}", target, apply_on="instantiate")
 
         parser.add_lightning_class_args(ModelCheckpoint, "checkpoint")
-        parser.set_defaults({"checkpoint.mode": "max", "checkpoint.enable_version_counter": False})
+        parser.set_defaults({"checkpoint.mode": "auto", "checkpoint.enable_version_counter": False})
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
@@ -109,6 +112,10 @@ class _CommandLine(LightningCLI):
             )
         with as_short_errors():
             self._loaded = None if config.ckpt_path is None else read_checkpoint(config.ckpt_path)
+        if config.checkpoint.mode == "auto":
+            task = pkgutil.resolve_name(config.model.class_path)
+            metric = config.checkpoint.monitor or getattr(task, "monitor", "")
+            config.checkpoint.mode = best_mode(metric)
         # A heterogeneous network's last layer has parameters that no loss reaches.
         trainer = config.trainer
         several = trainer.devices not in (1, "1") or trainer.num_nodes > 1
@@ -130,8 +137,9 @@ class _CommandLine(LightningCLI):
             strategy.checkpoint_io = AtomicCheckpointIO()
         self.trainer.callbacks.append(SaveLast())  # type: ignore[attr-defined]
         self.model._recipe = self._recipe()
-        if self._loaded is not None:
-            with as_short_errors():
+        with as_short_errors():
+            self.model._check_data(self.datamodule)
+            if self._loaded is not None:
                 self._check_fits(self._loaded)
 
     def _recipe(self) -> dict[str, Any]:

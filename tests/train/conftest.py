@@ -1,4 +1,6 @@
 import gzip
+import pickle
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -79,3 +81,48 @@ def tiny_imdb(tmp_path):
     np.save(raw / "labels", films % 2)
     splits = dict(zip(("train_idx", "val_idx", "test_idx"), films.reshape(3, 4), strict=True))
     np.savez(raw / "train_val_test_idx", **splits)
+
+
+@pytest.fixture
+def tiny_zinc(tmp_path):
+    """Writes ZINC's raw files for chains of atoms, whose target is a tenth of their length."""
+    (raw := tmp_path / "data" / "ZINC" / "raw").mkdir(parents=True)
+    for split, count in {"train": 11, "val": 5, "test": 7}.items():
+        molecules = []
+        for atoms in (2 + i % 6 for i in range(count)):
+            bonds = torch.randint(1, 4, (atoms - 1,)).diag(1)
+            molecules.append(
+                {
+                    "atom_type": torch.randint(4, (atoms,)),
+                    "bond_type": bonds + bonds.T,
+                    "logP_SA_cycle_normalized": torch.tensor([atoms / 10]),
+                }
+            )
+        (raw / f"{split}.pickle").write_bytes(pickle.dumps(molecules))
+        (raw / f"{split}.index").write_text(",".join(map(str, range(count))) + "\n")
+
+
+@pytest.fixture
+def tiny_molhiv(tmp_path):
+    """Writes OGB's archive for chains of three atoms, whose label is their first feature.
+
+    Of the 23, the first 11 train, the next 5 validate, and every fifth has a gap for its label.
+    """
+    (raw := tmp_path / "data" / "ogbg-molhiv" / "raw").mkdir(parents=True)
+    graphs = range(23)
+    tables = {
+        "raw/num-node-list": [3] * 23,
+        "raw/num-edge-list": [2] * 23,
+        "raw/node-feat": [f"{i % 2},{(i + atom) % 3}" for i in graphs for atom in range(3)],
+        "raw/edge": ["0,1", "1,2"] * 23,
+        "raw/edge-feat": ["0,1", "2,0"] * 23,
+        "raw/graph-label": ["" if i % 5 == 4 else i % 2 for i in graphs],
+        "split/scaffold/train": graphs[:11],
+        "split/scaffold/valid": graphs[11:16],
+        "split/scaffold/test": graphs[16:],
+    }
+    with ZipFile(raw / "hiv.zip", "w") as archive:
+        for name, rows in tables.items():
+            text = "".join(f"{row}\n" for row in rows)
+            archive.writestr(f"hiv/{name}.csv.gz", gzip.compress(text.encode()))
+    return raw / "hiv.zip"

@@ -37,7 +37,9 @@ class Batches:
 
 
 class GraphData(LightningDataModule, ABC):
-    """One graph that stays on the device, with the splits "train", "test" and perhaps "val"."""
+    """Graphs that stay on the device, with the splits "train", "test" and perhaps "val"."""
+
+    _fixed_steps = False  # whether its batches are worth capturing
 
     def __init__(self) -> None:
         super().__init__()

@@ -67,7 +67,7 @@ class NodeData(GraphData):
         if keep_on_host and num_neighbors is None:
             raise ValueError("keep_on_host needs num_neighbors: a full batch is the whole graph")
         self.num_neighbors, self.batch_size = num_neighbors, batch_size
-        self.keep_on_host = keep_on_host
+        self.keep_on_host, self._fixed_steps = keep_on_host, num_neighbors is None
         graphs = dataset(str(Path(root, folder)))
         if len(graphs) != 1:
             raise ValueError(f"dataset must hold one graph, got {len(graphs)}")
@@ -148,9 +148,9 @@ class NodeData(GraphData):
         items = torch.stack(self._splits[split], 1)
         if self.num_neighbors is None:
             own, weight = self._own_part(items)
-            return Batches(
-                1, 1, lambda _: NodeBatch(self._x, self.graph, own[:, 0], own[:, 1], weight)
-            )
+            # The same tensors every epoch, which a captured step therefore does not copy.
+            batch = NodeBatch(self._x, self.graph, own[:, 0].clone(), own[:, 1].clone(), weight)
+            return Batches(1, 1, lambda _: batch)
         make = partial(self._sampled, items, self.num_neighbors)
         return Batches(len(items), self.batch_size, make, split == "train", self._generator)
 

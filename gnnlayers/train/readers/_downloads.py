@@ -1,4 +1,4 @@
-"""Finds a knowledge graph's folder, and downloads the well-known ones."""
+"""Finds a knowledge graph's folder, and downloads the well-known data sets."""
 
 import http.client
 import io
@@ -8,6 +8,8 @@ import tempfile
 import urllib.request
 import zlib
 from pathlib import Path, PurePosixPath
+
+from gnnlayers.train._checkpoints import replacing
 
 FILES = {"train": "train.txt", "val": "valid.txt", "test": "test.txt"}
 
@@ -47,6 +49,19 @@ def find_folder(argument: str, name: str, root: str) -> Path:
             f"{_SOURCES[name]} into {own.resolve()}"
         ) from error
     return own
+
+
+def fetch_file(url: str, path: Path) -> None:
+    """The file appears whole or not at all."""
+    print(f"Downloading {url}", file=sys.stderr)
+    try:
+        content = _fetch(url)
+    except (OSError, http.client.HTTPException) as error:
+        raise FileNotFoundError(
+            f"could not download {url} ({error}). Put that file into {path.parent.resolve()}"
+        ) from error
+    with replacing(path, "wb") as file:
+        file.write(content)
 
 
 def _fetch(url: str) -> bytes:

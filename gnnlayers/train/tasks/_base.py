@@ -1,14 +1,23 @@
 """What the command line needs of every task."""
 
-from typing import Any, ClassVar
+import math
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.cli import OptimizerCallable
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from gnnlayers._backend import as_choice
 from gnnlayers.train._checkpoints import FORMAT, KEY, checked_record
 from gnnlayers.train.data._base import GraphData
+from gnnlayers.train.schedule import WarmupCosine
+
+
+def best_mode(metric: str) -> Literal["min", "max"]:
+    """Whether a metric is best when it is low or when it is high."""
+    return "min" if metric.endswith(("loss", "mae")) else "max"
 
 
 class Task(LightningModule):
@@ -20,20 +29,65 @@ class Task(LightningModule):
     Args:
         network: The module to train.
         optimizer: Makes the optimizer from the parameters.
+        scheduler: Makes a learning rate scheduler from the optimizer.
+        scheduler_interval: How often the scheduler steps.
     """
 
-    # The validation metric whose highest value marks the best checkpoint.
+    # The validation metric whose best value marks the best checkpoint.
     monitor: ClassVar[str]
 
-    def __init__(self, network: nn.Module, optimizer: OptimizerCallable = torch.optim.Adam) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        optimizer: OptimizerCallable = torch.optim.Adam,
+        scheduler: LRSchedulerCallable | None = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
+    ) -> None:
         super().__init__()
         self.network = network
-        self._make_optimizer = optimizer
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self._interval = as_choice("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self._recipe: dict[str, Any] = {}  # the command line's config, for checkpoints
         self._sums: dict[str, tuple[list[str], Tensor, int]] = {}
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self._make_optimizer(self.parameters())
+    def _check_data(self, data: Any) -> None:
+        """Raises if the task cannot learn from this data module."""
+
+    def setup(self, stage: str) -> None:
+        self._check_data(getattr(self.trainer, "datamodule", None))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self._make_optimizer(self.parameters())
+        if self._make_scheduler is None:
+            return optimizer
+        scheduler = self._make_scheduler(optimizer)
+        config = {"scheduler": scheduler, "interval": self._interval}
+        if isinstance(scheduler, WarmupCosine):
+            scheduler.set_length(self._num_intervals())
+        elif isinstance(scheduler, ReduceLROnPlateau):
+            config |= self._plateau(scheduler)
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def _num_intervals(self) -> Any:
+        trainer = self.trainer
+        steps = trainer.estimated_stepping_batches
+        if self._interval == "step" or not 0 < steps < math.inf:
+            return steps
+        each = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        return math.ceil(steps / each)
+
+    def _plateau(self, scheduler: ReduceLROnPlateau) -> dict[str, Any]:
+        """Only Lightning's subclass names a metric."""
+        if self._interval != "epoch":
+            raise ValueError("scheduler_interval must be epoch for ReduceLROnPlateau")
+        data = getattr(self.trainer, "datamodule", None)
+        own = self.monitor if getattr(data, "has_validation", True) else "train_loss"
+        if (metric := getattr(scheduler, "monitor", None)) is None:
+            metric = own
+            if scheduler.mode != best_mode(metric):
+                raise ValueError(f"scheduler watches {metric}: set its mode to {best_mode(metric)}")
+        every = self.trainer.check_val_every_n_epoch if metric.startswith("val") else 1
+        return {"monitor": metric, "frequency": every or 1}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         data = getattr(self.trainer, "datamodule", None)

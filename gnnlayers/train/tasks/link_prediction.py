@@ -1,7 +1,9 @@
 """The link prediction task."""
 
+from typing import Literal
+
 import torch
-from lightning.pytorch.cli import OptimizerCallable
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
@@ -31,6 +33,8 @@ class LinkPrediction(Task):
         adversarial_temperature: If given, the drawn entities are weighted by the softmax of their
             scores over it, and not alike.
         hits_among: If given, also reports Hits@10 against so many random wrong entities.
+        scheduler: Makes a learning rate scheduler from the optimizer.
+        scheduler_interval: How often the scheduler steps.
     """
 
     monitor = "val_mrr"
@@ -42,8 +46,10 @@ class LinkPrediction(Task):
         num_negatives: int | None = None,
         adversarial_temperature: float | None = None,
         hits_among: int | None = None,
+        scheduler: LRSchedulerCallable | None = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
     ) -> None:
-        super().__init__(network, optimizer)
+        super().__init__(network, optimizer, scheduler, scheduler_interval)
         for name, value in (
             ("num_negatives", num_negatives),
             ("adversarial_temperature", adversarial_temperature),
