@@ -13,8 +13,8 @@ model:
     network:
       class_path: gnnlayers.models.GIN
       init_args:
-        hidden_channels: 128
-        num_layers: 4
+        hidden_channels: 256
+        num_layers: 5
         dropout: 0.5
         pooling: mean
     optimizer:

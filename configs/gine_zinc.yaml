@@ -15,7 +15,7 @@ model:
       class_path: gnnlayers.models.GINE
       init_args:
         hidden_channels: 128
-        num_layers: 6
+        num_layers: 8
     optimizer:
       class_path: torch.optim.AdamW
       init_args:

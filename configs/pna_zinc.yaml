@@ -15,7 +15,7 @@ model:
       class_path: gnnlayers.models.PNA
       init_args:
         hidden_channels: 64
-        num_layers: 5
+        num_layers: 7
     optimizer:
       class_path: torch.optim.AdamW
       init_args:
@@ -26,4 +26,4 @@ model:
       class_path: gnnlayers.train.WarmupCosine
     scheduler_interval: step
 trainer:
-  max_epochs: 100
+  max_epochs: 150

@@ -182,3 +182,12 @@ def test_classes_of_graphs_without_features(device, capsys):
     last = "--ckpt_path=runs/gin_molhiv/version_0/checkpoints/last.ckpt"
     rows = predicted(capsys, last, "--split=train")
     assert [int(row["class"]) - int(row["graph"]) % 2 for row in rows] == [0] * 16
+
+
+@pytest.mark.usefixtures("tiny_zinc")
+@pytest.mark.parametrize("name", ["gine_zinc", "pna_zinc"])
+def test_the_zinc_configs_keep_to_the_benchmarks_budget(name):
+    run(["fit", "-c", name, "--trainer.max_epochs=1"])
+    saved = torch.load(f"runs/{name}/version_0/checkpoints/last.ckpt", weights_only=True)
+    atoms_left_out = 28 * 128  # at most, by the tiny data
+    assert sum(map(torch.numel, saved["state_dict"].values())) + atoms_left_out <= 500_000
