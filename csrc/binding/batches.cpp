@@ -61,10 +61,11 @@ void call_graph_norm(Call& call, py::handle arrays, py::handle given, py::handle
           call.dtype, length(rowptr) - 1, checked_count(size[0]), checked_count(size[1]),
           address<int32_t>(rowptr), address<int32_t>(py::tuple(GNN_FIELD(arrays, "indices"))[0]),
           GNN_FIELD(given, "pools_mean").cast<bool>(),
-          GNN_FIELD(given, "pools_variance").cast<bool>(), GNN_FIELD(given, "scale").cast<double>(),
-          GNN_FIELD(given, "eps").cast<double>(), input(GNN_FIELD(given, "x")), input(upstream),
-          input(GNN_FIELD(given, "weight")), input(GNN_FIELD(given, "bias")),
-          input(GNN_FIELD(given, "mean_scale")), address(out), input(statistics), address(sums)});
+          GNN_FIELD(given, "pools_variance").cast<bool>(), GNN_FIELD(given, "divides").cast<bool>(),
+          GNN_FIELD(given, "scale").cast<double>(), GNN_FIELD(given, "eps").cast<double>(),
+          input(GNN_FIELD(given, "x")), input(upstream), input(GNN_FIELD(given, "weight")),
+          input(GNN_FIELD(given, "bias")), input(GNN_FIELD(given, "mean_scale")), address(out),
+          input(statistics), address(sums)});
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct GraphNormArgs {
   int graphs, rows, width;
   const int32_t *rowptr, *perm;  // positions from rowptr[graphs] on are dropped; perm may be null
   bool pools_mean, pools_variance;
+  bool divides;  // by the root; if not, the rows are only centered
   double scale, epsilon;
   const void *x, *upstream;                // [rows, width]
   const void *weight, *bias, *mean_scale;  // [width], in the accumulator's type; or null
@@ -70,7 +71,7 @@ class GraphNorm {
     const A pooled = args_.pools_variance ? team.channel_mean(spread) : 0;
     team.each_channel([&](int c) {
       const A square = (args_.pools_variance ? pooled : spread(c)) + static_cast<A>(args_.epsilon);
-      gain[c] = count_ ? 1 / std::sqrt(square) : 0;
+      gain[c] = !args_.divides ? 1 : count_ ? 1 / std::sqrt(square) : 0;
       factor[c] = gain[c] * weight(c);
     });
 
@@ -102,7 +103,8 @@ class GraphNorm {
     const A pooled_pull = args_.pools_variance ? team.channel_mean(pull) : 0;
     const A pooled_push = args_.pools_mean ? team.channel_mean(push) : 0;
     team.each_channel([&](int c) {
-      tilt[c] = (args_.pools_variance ? pooled_pull : pull(c)) * gain[c] * gain[c] * share_;
+      const A of_spread = !args_.divides ? 0 : args_.pools_variance ? pooled_pull : pull(c);
+      tilt[c] = of_spread * gain[c] * gain[c] * share_;
       const A of_center = tilt[c] * count_ * offset[c] - push(c);
       level[c] = (args_.pools_mean ? pooled_push : -mean_scale(c) * of_center) * share_;
       sum(Args::kOfMeanScale)[c] = mean[c] * of_center;

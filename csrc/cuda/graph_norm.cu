@@ -7,13 +7,13 @@ namespace gnnlayers {
 namespace cuda {
 namespace {
 
-constexpr int kWarps = kThreads / kWarp, kClearers = 16, kMostLayers = 1024;
+constexpr int kMostThreads = 1024, kLongGraph = 128, kClearers = 16, kMostLayers = 1024;
 
 template <class A>
 struct Block {
   const GraphNormArgs& args;
   int begin, end;
-  A* shared;  // [kThreads]
+  A* shared;  // a value for each thread
 
   // Calls visit(c) in all threads alike, so `c` may lie behind the last channel.
   template <class Visit>
@@ -26,7 +26,7 @@ struct Block {
   __device__ void own_rows(int c, Visit visit) const {
     if (c >= args.width) return;
 #pragma unroll 4
-    for (int position = begin + threadIdx.x / kWarp; position < end; position += kWarps)
+    for (int position = begin + threadIdx.x / kWarp; position < end; position += blockDim.x / kWarp)
       visit(args.row_at(position) + c, c);
   }
 
@@ -43,7 +43,8 @@ struct Block {
       shared[threadIdx.x] = sum;
       __syncthreads();
       if (threadIdx.x < kWarp && c < args.width) {
-        for (int warp = 1; warp < kWarps; ++warp) sum += shared[warp * kWarp + threadIdx.x];
+        for (int other = threadIdx.x + kWarp; other < blockDim.x; other += kWarp)
+          sum += shared[other];
         into[c] = sum;
       }
       __syncthreads();
@@ -53,7 +54,8 @@ struct Block {
   template <class Visit>
   __device__ void each_channel(Visit visit) const {
     const int64_t tile = blockIdx.y + threadIdx.x / kWarp * gridDim.y;
-    for (int64_t c = tile * kWarp + threadIdx.x % kWarp; c < args.width; c += gridDim.y * kThreads)
+    for (int64_t c = tile * kWarp + threadIdx.x % kWarp; c < args.width;
+         c += gridDim.y * blockDim.x)
       visit(c);
     __syncthreads();
   }
@@ -70,9 +72,10 @@ struct Block {
 };
 
 template <class T, bool kBackward>
-__global__ void __launch_bounds__(kThreads) normalize(const __grid_constant__ GraphNormArgs args) {
+__global__ void __launch_bounds__(kMostThreads)
+    normalize(const __grid_constant__ GraphNormArgs args) {
   using A = Accumulator<T>;
-  __shared__ A shared[kThreads];
+  __shared__ A shared[kMostThreads];
   const int graph = blockIdx.x;
   if (graph >= args.graphs) {
     const int first = args.rowptr[args.graphs];
@@ -100,10 +103,11 @@ void graph_norm(const GraphNormArgs& args, const Context& context) {
   enter(context);
   const bool pools = args.pools_mean || args.pools_variance;
   const int layers = pools ? 1 : clamped<int>(divide_up(args.width, kWarp), 1, kMostLayers);
+  const int threads = args.rows > int64_t{kLongGraph} * args.graphs ? kMostThreads : kThreads;
   dispatch_dtype(args.dtype, [&](auto element) {
     using T = decltype(element);
     launch(args.sums ? normalize<T, true> : normalize<T, false>,
-           {args.graphs + kClearers, kThreads, 0, layers}, context, args);
+           {args.graphs + kClearers, threads, 0, layers}, context, args);
   });
 }
 

@@ -51,6 +51,7 @@ class GraphNorm(FusedPrimitive):
     eps: float
     pools_mean: bool  # over the channels too
     pools_variance: bool
+    divides: bool  # by the root; if not, the rows are only centered
 
     def _table(self, count: int) -> Tensor:
         x = self.x
@@ -73,7 +74,7 @@ class GraphNorm(FusedPrimitive):
         offset = mean - (center if self.mean_scale is None else center * self.mean_scale)
         spread = variance + offset * offset
         spread = spread.mean(1, keepdim=True).expand_as(mean) if self.pools_variance else spread
-        gain = (spread + self.eps).rsqrt()
+        gain = (spread + self.eps).rsqrt() if self.divides else torch.ones_like(mean)
         factor = gain * (self.scale if self.weight is None else self.scale * self.weight)
         shift = offset * factor if self.bias is None else offset * factor + self.bias
         out = deviation * gather(adj, factor) + gather(adj, shift)
@@ -95,7 +96,7 @@ class GraphNorm(FusedPrimitive):
 def graph_norm(
     adj: CSR,
     x: Tensor,
-    eps: float,
+    eps: float | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     mean_scale: Tensor | None = None,
@@ -104,12 +105,13 @@ def graph_norm(
     pools_mean: bool = False,
     pools_variance: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and a tensor that begins with the graphs' means and their biased variances."""
+    """The result, and a tensor that begins with the graphs' means and their biased variances.
+    Without `eps`, nothing is divided."""
     wide = accumulator(x.dtype)
     weight, bias, mean_scale = (
         p if p is None else cast(p, wide) for p in (weight, bias, mean_scale)
     )
-    options = float(scale), float(eps), pools_mean, pools_variance
+    options = float(scale), float(eps or 0), pools_mean, pools_variance, eps is not None
     call = GraphNorm(adj.prepare(TARGET), x, weight, bias, mean_scale, *options)
     is_long = x.is_cuda and (x.shape[0] > _LONG_GRAPH * adj.size(TARGET)) is True
     out, statistics = call.reference() if is_long else call.run()

@@ -47,7 +47,32 @@ class _Stored(Sequence[Any]):
         data, slices = self.dataset._data, self.dataset.slices
         if self.dataset.len() == 1:
             return data
-        return separate(type(data), data, self.ids[i] % self.dataset.len(), slices, decrement=False)
+        place, kept = self.ids[i] % self.dataset.len(), getattr(self.dataset, "_data_list", None)
+        if kept and kept[place] is not None:
+            return kept[place]
+        return separate(type(data), data, place, slices, decrement=False)
+
+    def keeps_others(self) -> bool:
+        """Whether the objects that `get` has kept, and prefers, are no views of the tensors."""
+        kept = [g for g in getattr(self.dataset, "_data_list", None) or () if g is not None]
+        whole = _storages(self.dataset._data)
+        return any(_storages(graph) != whole for graph in _some(kept))
+
+
+def _some(graphs: Sequence[Any]) -> list[Any]:
+    return [*graphs[:: len(graphs) // _WATCHED_GRAPHS + 1], *graphs[-1:]]
+
+
+def _storages(graph: Any) -> dict[Any, int | None]:
+    return {
+        (store._key, name): value.untyped_storage().data_ptr() if _is_dense(value) else None
+        for store in graph.stores
+        for name, value in store.items()
+    }
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided
 
 
 def graphs_of(dataset: Any) -> Sequence[Any]:
@@ -102,6 +127,8 @@ def _read_stored(graphs: _Stored, excluded: Collection[str]) -> list[Store]:
     data, slices, first = graphs.dataset._data, graphs.dataset.slices, graphs[0]
     if type(data) not in (Data, HeteroData) or graphs.dataset.len() == 1:
         raise UnpackableError("its class has rules of its own")
+    if graphs.keeps_others():
+        raise UnpackableError("its graphs were replaced")
     ids, stores = np.asarray(graphs.ids, dtype=np.int64), {}
     for whole, store in zip(data.stores, first.stores, strict=True):
         columns = {}
@@ -154,7 +181,7 @@ class Fingerprint:
         self._objects.append(getattr(dataset, "transform", None))
         if _inherits(dataset, list) or _inherits(dataset, tuple):
             self._objects += dataset
-            for graph in [*dataset[:: len(dataset) // _WATCHED_GRAPHS + 1], *dataset[-1:]]:
+            for graph in _some(dataset):
                 self._add_graph(graph)
         elif isinstance(dataset, Subset):
             self._values.append(np.asarray(dataset.indices).tobytes())

@@ -209,6 +209,31 @@ def test_an_in_memory_data_set_is_not_taken_apart():
         next(iter(DataLoader(Stored([hetero(i) for i in range(3)]), 2)))
     assert loader._pack._fields[0].source is stored._data.x
     assert stored._data_list is None
+    list(stored)
+    with mock.patch("gnnlayers.loader._datasets.read_graphs", side_effect=AssertionError):
+        next(iter(DataLoader(stored, 4)))
+
+
+def test_graphs_that_an_in_memory_data_set_has_kept_come_first(device):
+    stored = Stored(molecules())
+    stored._data_list = molecules()
+    assert_as_pyg(stored, device, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
+@pytest.mark.parametrize("holder", [list, Stored])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: Data(edge_index=torch.tensor([[0], [i]])),
+        lambda i: Data(y=torch.ones(i)),
+        lambda i: Data(node_id=torch.arange(i + 1), pos=torch.ones(i + 2), index=torch.tensor([i])),
+        lambda i: Data(torch.ones(3), cluster_batch=torch.tensor([0, 0, i]), ptr=torch.ones(2)),
+        lambda i: Data(batch=torch.tensor([0, i]), x=torch.ones(2)),
+    ],
+)
+def test_attributes_whose_names_matter(device, holder, make):
+    assert_as_pyg(holder([make(i) for i in range(5)]), device, 3, True)
 
 
 def test_increments_axes_and_followed_attributes(device):

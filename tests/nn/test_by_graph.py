@@ -70,7 +70,6 @@ NORMS = {
     "size": lambda family, width: family.GraphSizeNorm(),
     "mean": lambda family, width: family.MeanSubtractionNorm(),
 }
-FUSED = "graph", "instance", "tracked", "layer", "bare layer", "pair"
 
 each_norm = pytest.mark.parametrize("name", NORMS)
 each_pool = pytest.mark.parametrize("reduce", POOLS)
@@ -106,12 +105,13 @@ def results(call, layer, x, upstream):
 
 
 @each_norm
-def test_a_norm_follows_its_formula(device, dtype, route, name, request):
-    batch, layer = batch_of([5, 0, 300, 9, 23, 0], device), norm(name, 70, device, dtype=dtype)
+@pytest.mark.parametrize("longest", [40, 900])
+def test_a_norm_follows_its_formula(device, dtype, route, name, longest, request):
+    batch, layer = batch_of([5, 0, longest, 9, 23, 0], device), norm(name, 70, device, dtype=dtype)
     x, upstream = (leaf(len(batch), 70, device=device, dtype=dtype) for _ in range(2))
     with native_calls("graph_norm") as calls:
         found = results(lambda x: layer(x, batch, 6), layer, x, upstream)
-    assert len(calls) == 2 * (name in FUSED and request.node.callspec.params["route"] == "kernel")
+    assert len(calls) == 2 * (name != "size" and request.node.callspec.params["route"] == "kernel")
     exact = copy.deepcopy(layer).double()
     expected = results(
         partial(by_formula, exact, batch=batch), exact, x.double(), upstream.double()

@@ -3,7 +3,8 @@
 import torch_geometric.nn
 from torch import Tensor
 
-from gnnlayers._primitives import scatter, subtract_by_graph
+from gnnlayers._backend import snapshot
+from gnnlayers._primitives import graph_norm
 from gnnlayers.nn.norm._norm import NormByGraph
 
 __all__ = ["MeanSubtractionNorm"]
@@ -17,4 +18,4 @@ class MeanSubtractionNorm(NormByGraph, torch_geometric.nn.MeanSubtractionNorm):
     ) -> Tensor:
         if (adj := self._graphs(x, batch, dim_size, "dim_size")) is None:
             return super().forward(x, batch, dim_size)
-        return subtract_by_graph(adj, x, scatter(adj, x, "mean"))
+        return graph_norm(adj, snapshot(x), eps=None)[0]

@@ -7,7 +7,7 @@ import torch_geometric.nn
 from torch import Tensor
 
 from gnnlayers._backend import snapshot
-from gnnlayers._primitives import graph_norm, scatter, subtract_by_graph
+from gnnlayers._primitives import graph_norm
 from gnnlayers.nn.norm._norm import NormByGraph, with_channels
 
 __all__ = ["PairNorm"]
@@ -23,7 +23,7 @@ class PairNorm(NormByGraph, torch_geometric.nn.PairNorm):
         if (adj := self._graphs(x, batch, batch_size)) is None:
             return super().forward(x, batch, batch_size)
         if self.scale_individually:
-            x = subtract_by_graph(adj, x, scatter(adj, x, "mean"))
+            x = graph_norm(adj, snapshot(x), eps=None)[0]
             return self.scale * x / (self.eps + torch.linalg.vector_norm(x, dim=1, keepdim=True))
         # A squared length is a sum over the channels, where the kernel takes a mean.
         width, is_learned = max(int(x.shape[1]), 1), isinstance(self.scale, Tensor)
