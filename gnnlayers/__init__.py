@@ -8,6 +8,7 @@ from gnnlayers._backend import FallbackError, FallbackWarning, strict
 from gnnlayers.graph import Graph, clear_cache, set_cache_enabled
 
 if TYPE_CHECKING:
+    from gnnlayers._capture import capture
     from gnnlayers.nn._accelerate import accelerate, restore
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __all__ = [
     "Graph",
     "__version__",
     "accelerate",
+    "capture",
     "clear_cache",
     "restore",
     "set_cache_enabled",
@@ -31,4 +33,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("accelerate", "restore"):
         return getattr(importlib.import_module(f"{__name__}.nn._accelerate"), name)
+    if name == "capture":
+        return importlib.import_module(f"{__name__}._capture").capture
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -166,6 +166,13 @@ def allows_tf32(like: Tensor) -> bool:
     return like.dtype is torch.float32 and precision("cuda", "matmul") == "tf32"
 
 
+def precision() -> tuple[Any, ...]:
+    """The settings by which torch's ops choose between kernels whose results differ."""
+    return torch._C._get_fp32_precision_getter(
+        "cuda", "matmul"
+    ), torch._C._get_deterministic_algorithms()
+
+
 def direct_apply(function: Any) -> Any:
     """An `autograd.Function`'s `apply`, without the preamble that serves torch.func."""
     return super(torch.autograd.Function, function).apply

@@ -252,6 +252,6 @@ def grouped_matmul(factors: list[Factors]) -> Sequence[Tensor]:
     return SegmentMatmul(factors).run() if factors else []
 
 
-def transposed_matmul(x: Tensor, y: Tensor, ptr: Tensor) -> Sequence[Tensor]:
-    """`x.T @ y` and `y.sum(0)` over each segment's rows. No other row is read."""
-    return WeightGradient([_Pair(x, y)], ptr, _OWN, _OWN, [ptr.shape[0] - 1], True).run()
+def transposed_matmul(x: Tensor, y: Tensor, ptr: Tensor) -> Tensor:
+    """Each segment's `x.T @ y`. A row of no segment enters none of them."""
+    return WeightGradient([_Pair(x, y)], ptr, _OWN, _OWN, [ptr.shape[0] - 1], False).run()[0]

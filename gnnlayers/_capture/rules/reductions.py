@@ -1,0 +1,201 @@
+"""Ops that add rows up: sums, extremes, matrix products and losses."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import FLOATS, accumulator
+from gnnlayers._capture.refusal import Refusal
+from gnnlayers._capture.rules.elementwise import pointwise
+from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
+from gnnlayers._primitives import Factors, segment_matmul, table_sum, transposed_matmul
+
+_NONE, _MEAN, _SUM = range(3)  # a loss's reductions
+MANY_ROWS, _NARROW = 1 << 14, 256
+
+
+def _dims(call: PaddedCall) -> list[int]:
+    dims, count = call["dim"], call["self"].dim()
+    dims = [dims] if isinstance(dims, int) else dims or range(count)
+    return [dim % count for dim in dims]
+
+
+def _mixes(call: PaddedCall) -> bool:
+    axes = call.axes("self")
+    return any(axes[dim] for dim in _dims(call))
+
+
+def _count(call: PaddedCall) -> Tensor:
+    shape, axes, dims = call["self"].shape, call.axes("self"), _dims(call)
+    return call.padding.elements([shape[dim] for dim in dims], [axes[dim] for dim in dims])
+
+
+def _wide_sum(call: PaddedCall) -> Tensor:
+    """Of floats, in the shape of the result and the accumulator's type."""
+    x, axes, dims = call["self"], call.axes("self"), _dims(call)
+    if x.dim() == 2 and dims == [0] and x.shape[1] > 1:  # as for a bias's gradient
+        index = call.padding.mask(axes[0]).int() - 1
+        total = table_sum(x, index, 1)
+        return total if call["keepdim"] else total[0]
+    return call.filled("self", 0, dims).sum(dims, bool(call["keepdim"]), dtype=accumulator(x.dtype))
+
+
+@rule("sum nansum mean")
+def total(call: PaddedCall) -> Tensor:
+    name, dtype = call.op.overloadpacket.__name__, call.plain.result.dtype
+    if not _mixes(call):
+        return call.run()
+    if name == "mean":
+        out = _wide_sum(call) / _count(call)
+        return out.to(dtype)
+    if name == "sum" and call["self"].dtype == dtype and dtype in FLOATS:
+        return _wide_sum(call).to(dtype)
+    return call.run(self=call.filled("self", 0, _dims(call)))
+
+
+def _extreme(dtype: torch.dtype, lowest: bool) -> Any:
+    if dtype.is_floating_point:
+        return -math.inf if lowest else math.inf
+    if dtype == torch.bool:
+        return not lowest
+    return torch.iinfo(dtype).min if lowest else torch.iinfo(dtype).max
+
+
+@rule("amax amin max min argmax argmin logsumexp any all prod count_nonzero linalg_vector_norm")
+def with_identity(call: PaddedCall) -> Any:
+    """The padding gets the value that changes nothing."""
+    name, dtype = call.op.overloadpacket.__name__, call["self"].dtype
+    if call["other"] is not None:
+        return pointwise(call)
+    if not _mixes(call):
+        return call.run()
+    axes, dims = call.axes("self"), _dims(call)
+    has_positions = name.startswith("arg") or isinstance(call.plain.result, list)
+    # Padding before or among the live rows would shift a position.
+    if has_positions and any(len(axes[dim]) > (dim == dims[0]) for dim in dims):
+        raise Refusal(MIXES_ROWS)
+    if name.endswith(("max", "min", "logsumexp")):
+        value = _extreme(dtype, not name.endswith("min"))
+    elif name == "linalg_vector_norm":
+        value = 0 if call["ord"] >= 0 else math.inf
+    else:
+        value = int(name in ("all", "prod"))
+    return call.run(self=call.filled("self", value, dims))
+
+
+@rule("var std var_mean std_mean")
+def variance(call: PaddedCall) -> Any:
+    if not _mixes(call):
+        return call.run()
+    name, dims, count, dtype = (
+        call.op.overloadpacket.__name__,
+        _dims(call),
+        _count(call),
+        call["self"].dtype,
+    )
+    axes = [axis if dim in dims else () for dim, axis in enumerate(call.axes("self"))]
+    x = call.filled("self", 0, dims).to(accumulator(dtype))
+    mean = x.sum(dims, keepdim=True) / count
+    squares = call.padding.filled(x - mean, axes).square().sum(dims, bool(call["keepdim"]))
+    out = squares / (count.to(x.dtype) - (1 if call["correction"] is None else call["correction"]))
+    out = (out.sqrt() if name.startswith("std") else out).to(dtype)
+    return (out, mean.view(out.shape).to(dtype)) if name.endswith("mean") else out
+
+
+@rule("_softmax _log_softmax _safe_softmax")
+def softmax(call: PaddedCall) -> Tensor:
+    return call.run(self=call.filled("self", -math.inf, [call.dim()]))
+
+
+@rule("_softmax_backward_data _log_softmax_backward_data")
+def softmax_backward(call: PaddedCall) -> Tensor:
+    dims = [call.dim("output")]
+    return call.run(**{name: call.filled(name, 0, dims) for name in ("grad_output", "output")})
+
+
+# Each product's two factors. It sums over the last dim of the first.
+_FACTORS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+    "mv": ("self", "vec"),
+    "addmv": ("mat", "vec"),
+    "dot": ("self", "tensor"),
+}
+
+
+def _suits_our_matmul(like: Tensor, rows: int, *widths: int) -> bool:
+    """On a GPU it runs float32 on the tensor cores, with no loss of digits."""
+    is_tall = rows >= MANY_ROWS and all(0 < width <= _NARROW for width in widths)
+    return is_tall and like.is_cuda and like.dtype == torch.float32
+
+
+@rule(" ".join(_FACTORS), always=True)
+def product(call: PaddedCall) -> Tensor:
+    name = call.op.overloadpacket.__name__
+    left, right = _FACTORS[name.removesuffix("_")]
+    a, b, axis = call[left], call[right], call.axes(left)[-1]
+    if call["out"] is not None or call["out_dtype"] is not None:
+        name = ""
+    # A weight's gradient, for which our kernel stops at the live count and so needs no masks.
+    if name == "mm" and len(axis) == 1 and a.dtype in FLOATS and a.numel() and b.numel():
+        ptr = torch.arange(2, device=a.device) * call.padding.count(axis)
+        return transposed_matmul(a.T, b, ptr)[0]
+    if name == "mm" and not axis and _suits_our_matmul(a, *b.shape, len(a)):
+        return transposed_matmul(a.T, b, torch.arange(2, device=a.device) * len(b))[0]
+    if not axis:
+        bias = call["self"] if name == "addmm" else None
+        is_linear = (
+            bias is not None and bias.shape == b.shape[1:] and call["alpha"] == call["beta"] == 1
+        )
+        if (name == "mm" or is_linear) and _suits_our_matmul(a, len(a), *b.shape):
+            return segment_matmul(Factors(a, b, bias), None)
+        return call.run()
+    dims = {left: a.dim() - 1, right: max(b.dim() - 2, 0)}
+    return call.run(**{name: call.filled(name, 0, [dim]) for name, dim in dims.items()})
+
+
+_LOSSES = """mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
+    binary_cross_entropy_with_logits"""
+
+
+def _operands(call: PaddedCall) -> dict[str, Tensor]:
+    """Cross entropy asserts that they are probabilities."""
+    checks = call.op.overloadpacket.__name__ == "binary_cross_entropy"
+    return {name: call.filled(name) for name in ("self", "target") if checks}
+
+
+def _broadcast_axes(call: PaddedCall, out: Tensor) -> Any:
+    shapes = [call.pair(name)[0].shape for name in ("self", "target")]
+    return call.padding.axes.of_shape(torch.broadcast_shapes(*shapes), out.shape)
+
+
+@rule(_LOSSES)
+def loss(call: PaddedCall) -> Tensor:
+    terms = call.run(reduction=_NONE, **_operands(call))
+    if call["reduction"] == _NONE:
+        return terms
+    axes = _broadcast_axes(call, terms)
+    out = call.padding.filled(terms, axes).sum(dtype=accumulator(terms.dtype))
+    if call["reduction"] == _MEAN:
+        out = out / call.padding.elements(terms.shape, axes)
+    return out.to(terms.dtype)
+
+
+@rule(" ".join(f"{name}_backward" for name in _LOSSES.split()))
+def loss_backward(call: PaddedCall) -> Tensor:
+    if call["reduction"] != _MEAN:
+        return call.run()
+    x, grad = call["self"], call["grad_output"]
+    share = grad.to(accumulator(grad.dtype)) / call.padding.elements(x.shape, call.axes("self"))
+    return call.run(reduction=_SUM, grad_output=share.to(grad.dtype))
+
+
+@rule("nll_loss_forward nll_loss_backward")
+def nll_loss(call: PaddedCall) -> Any:
+    if len(call.axes("self")[-1]) > 1:
+        raise Refusal(MIXES_ROWS)
+    return call.run(target=call.filled("target", call["ignore_index"]))
