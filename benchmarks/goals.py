@@ -60,6 +60,11 @@ _H100_MS = {
     "GeneralizedRelationalConv PNA wn18rr 64 x 32": 10,
     "GeneralizedRelationalConv PNA yago310 8 x 32": 6,
     "GeneralizedRelationalConv sum fb15k237 64 x 32": 3.5,
+    "GINE 32, a batch": 0.6,
+    "GINE 128, a batch": 0.75,
+    "GINE 1024, a batch": 1.8,
+    "VirtualNode 128, a batch": 1.0,
+    "Gated 128, a batch": 1.4,
 }
 
 _CPU_SPEED_UPS = {
@@ -71,6 +76,8 @@ _CPU_SPEED_UPS = {
     "RGCNConv fb15k237 128": ("PyG", 30),
     "SAGEConv arxiv 128": ("PyG", 3.5),
     "GATConv arxiv 8 x 16": ("PyG", 10),
+    "GINE 128, a batch": ("PyG", 1.6),
+    "The loader alone 128, a batch": ("PyG", 30),
 }
 
 

@@ -27,6 +27,7 @@ class Contest:
     tolerance: float = 1e-4  # of the error's norm, relative to the result's
     facts: dict[str, float] = field(default_factory=dict)
     compared: Callable[..., Sequence[Tensor]] = lambda *results: results  # of a step's results
+    steps_in_call: int = 1  # as in an epoch; times are of one
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def run(case: Case, device: torch.device, peers: re.Pattern[str], seconds: float
                 else:
                     row["error"] = error_of(contest.compared(*step()), ours)
                     row["agrees"] = row["error"] <= contest.tolerance
-                row |= times(step, device, seconds)
+                row |= times(step, device, seconds, contest.steps_in_call)
                 row["peak_mib"] = peak_mib(step, device)
         except RuntimeError as error:  # a peer may run out of memory, or not support the case
             if name == OURS:

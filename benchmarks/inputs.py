@@ -1,11 +1,13 @@
 """Seeded inputs. Those named after public data sets have their sizes and skew, but no locality."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 # nodes, edges, about the largest degree, relations
 _GRAPHS = {
@@ -95,6 +97,20 @@ def _molecules(_: int, device: torch.device) -> TypedEdges:
 
 
 SHAPES = {"hub": _hub, "degree2": _ring, "molecules": _molecules}
+
+
+def molecules(count: int) -> list[Data]:
+    """Such chains as single graphs, with ZINC's 23 atoms and 50 edges on average, and its types."""
+    generator, graphs = torch.Generator().manual_seed(0), []
+    draw = functools.partial(torch.randint, generator=generator)
+    for size in draw(15, 32, (count,)).tolist():
+        atoms = torch.arange(size)
+        chained, closing = atoms[1:], atoms[6::7]
+        bonds = torch.stack([torch.cat([chained, closing]), torch.cat([chained - 1, closing - 5])])
+        edge_index, kinds = torch.cat([bonds, bonds.flip(0)], 1), draw(1, 4, bonds.shape[1:])
+        y = torch.randn(1, generator=generator)
+        graphs.append(Data(draw(28, (size,)), edge_index, kinds.repeat(2), y))
+    return graphs
 
 
 def read(path: Path, device: torch.device) -> TypedEdges:

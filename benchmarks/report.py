@@ -57,6 +57,8 @@ def _row(case: Case) -> list[str]:
 def _kind(case: Case) -> str:
     if case["case"].endswith(" step"):
         return "steps"
+    if case["case"].endswith(", a batch"):
+        return "batches"
     return "layers" if re.match(r"\w+(Conv|Linear)", case["case"]) else "ops"
 
 
@@ -104,6 +106,21 @@ def _steps(name: str) -> str:
     return _table(["Model", *names], rows)
 
 
+def _batches(name: str) -> str:
+    """Without memory, since a replay allocates none."""
+    cases = _cases_of(name, "batches")
+    names = list(dict.fromkeys(name for case in cases for name in case["results"]))
+    rows = (
+        [
+            case["case"].removesuffix(", a batch"),
+            *(rounded(case["results"].get(n, {}).get("ms")) for n in names),
+            f"{case['results']['PyG']['ms'] / case['results'][OURS]['ms']:.1f}",
+        ]
+        for case in cases
+    )
+    return _table(["Model and batch size", *names, "Speed-up"], rows)
+
+
 def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:
     """A row for each layer, and a column for each graph."""
     layers, graphs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("layer", "graph"))
@@ -148,6 +165,7 @@ _BLOCKS: dict[str, Callable[[str], str]] = {
     "layers": partial(_cases, kind="layers"),
     "ops": partial(_cases, kind="ops"),
     "steps": _steps,
+    "batches": _batches,
     "sweep": _sweep,
     "growth": _growth,
 }

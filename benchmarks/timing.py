@@ -29,12 +29,16 @@ def once(step: Callable[[], object], device: torch.device) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def times(step: Callable[[], object], device: torch.device, seconds: float) -> dict[str, float]:
-    """The median and the quartiles of at least three runs."""
+def times(
+    step: Callable[[], object], device: torch.device, seconds: float, parts: int = 1
+) -> dict[str, float]:
+    """The median and the quartiles of at least three runs, for each of a run's `parts`."""
     samples: list[float] = []
     while len(samples) < 3 or (sum(samples) < 1000 * seconds and len(samples) < 1000):
         samples.append(once(step, device))
-    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    low, median, high = (
+        ms / parts for ms in statistics.quantiles(samples, n=4, method="inclusive")
+    )
     return {"ms": median, "ms_lower_quartile": low, "ms_upper_quartile": high, "runs": len(samples)}
 
 

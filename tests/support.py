@@ -18,7 +18,7 @@ from terms import terms_of, tracking
 
 # Any other op of ours builds or checks a graph, a new one too.
 COMPUTING = {"spmm", "sddmm", "segment_matmul", "edge_softmax", "rspmm", "attention", "layer_norm"}
-COMPUTING |= {"rgcn_with_root_weight"}
+COMPUTING |= {"rgcn_with_root_weight", "graph_norm"}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -12,7 +12,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{page}.md" for page in ("graph", "layers", "migrating", "ops", "pyg")),
+    *(
+        f"docs/{page}.md"
+        for page in ("capture", "graph", "layers", "loader", "migrating", "ops", "pyg")
+    ),
 ]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -49,7 +52,9 @@ def test_an_example_learns(example, capsys):
     assert last_number(example, capsys) > 0.9
 
 
-@pytest.mark.parametrize("example", ["accelerate_model", "op_calls", "custom_layer"])
+@pytest.mark.parametrize(
+    "example", ["accelerate_model", "op_calls", "custom_layer", "small_graphs"]
+)
 def test_an_example_agrees_with_what_it_replaces(example, capsys):
     assert last_number(example, capsys) < 1e-4
 

@@ -1,6 +1,6 @@
 """What is timed. Times are of forward and backward in float32 unless a name says otherwise."""
 
-from benchmarks.cases import attention, layers, models, relational, sampling, sparse, typed
+from benchmarks.cases import attention, batches, layers, models, relational, sampling, sparse, typed
 
 CASES = [
     *typed.CASES,
@@ -9,5 +9,6 @@ CASES = [
     *relational.CASES,
     *attention.CASES,
     *models.CASES,
+    *batches.CASES,
     *sampling.CASES,
 ]

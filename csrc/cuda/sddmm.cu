@@ -129,7 +129,10 @@ void launch_sddmm(const SddmmArgs& args, const Context& context) {
   int line_bits =
       subwarp_bits(greater(Reader::Span::lanes_for(terms.inner), kSummed ? Reader::kInFlight : 1));
   const int widest = subwarp_bits(int64_t{terms.outer} << line_bits);
-  const int bits = cached_subwarp_bits(widest, terms.message, args.edges, context.device);
+  int bits = cached_subwarp_bits(widest, terms.message, args.edges, context.device);
+  // A sub-warp takes its edges in turn, so few edges fill a GPU only in more and narrower tiles.
+  constexpr int kFewEdges = 1 << 15, kNarrowBits = 3;
+  if (!kSummed && args.edges < kFewEdges) bits = lesser(bits, kNarrowBits);
   line_bits = lesser(line_bits, bits);
   const int stretches = kSummed ? 1 : divide_up(terms.inner, V << line_bits);
   const int64_t tiles = stretches * divide_up(terms.outer, 1 << (bits - line_bits));

@@ -1,6 +1,7 @@
 """A call's arguments, taken apart: their tensors, their sizes, and what a record builds in."""
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -48,18 +49,19 @@ class Arguments:
         self.batched: list[bool] = []  # whether it is a `Batch`'s
         self.sizes: list[int] = []  # each tensor's shape and each stated `num_nodes`, in turn
         self.objects: list[Any] = []  # those that are known by their identity
-        self.graphs: list[BaseData] = []  # those that are no batches
         self._key: list[Any] = []
+        self._counts: list[Any] = []
         for value in (args, kwargs) if kwargs else args:
             self._add(value, None, False)
-        self.key = (len(args), *self._key)
+        self.structure = len(args), *self._key
+        self.counts = tuple(self._counts)  # of graphs
 
     def _add(self, value: Any, name: Any, batched: bool) -> None:
         key, kind = self._key, type(value)
         if isinstance(value, Tensor):
             shape = value.shape
-            groups = groups_of(value) if len(shape) == 1 else None
-            key += kind, value.dtype, value.device, value.requires_grad, len(shape), groups
+            self._counts.append(groups_of(value) if len(shape) == 1 else None)
+            key += kind, value.dtype, value.device, value.requires_grad, len(shape)
             self.tensors.append(value)
             self.names.append(name)
             self.batched.append(batched)
@@ -78,8 +80,8 @@ class Arguments:
 
     def _add_graph(self, graph: Any) -> None:
         batched = isinstance(graph, Batch)
-        self._key += type(graph), batched and graph.num_graphs
-        self.graphs += [] if batched else [graph]
+        self._key.append(type(graph))
+        self._counts.append(batched and graph.num_graphs)
         for store in graph.stores:
             self._key += store._key, *store._mapping
             for name, value in store._mapping.items():
@@ -128,14 +130,15 @@ class History:
 
     def __init__(self, arguments: Arguments) -> None:
         sizes = arguments.sizes
-        self.least, self.most, self._classes = list(sizes), list(sizes), list(sizes)
+        self.most, self._classes, self._varies = list(sizes), list(sizes), [False] * len(sizes)
         self._tensors = [[weakref.ref(tensor)] for tensor in arguments.tensors]
         self.stays: list[bool] = []  # whether each tensor is one of a few that keep coming
         self._is_settled = False
 
     def note(self, arguments: Arguments) -> None:
         sizes, classes = arguments.sizes, dict[tuple[int, int], int]()
-        self.least, self.most = [*map(min, self.least, sizes)], [*map(max, self.most, sizes)]
+        self._varies = [*map(operator.or_, self._varies, map(operator.ne, self.most, sizes))]
+        self.most = [*map(max, self.most, sizes)]
         pairs = zip(self._classes, sizes, strict=True)
         self._classes = [classes.setdefault(pair, len(classes)) for pair in pairs]
         self.stays, self._is_settled = [], True
@@ -149,6 +152,11 @@ class History:
                 # It may be one of a full batch's masks, by which only a constant can select.
                 self._is_settled &= tensor.dtype != torch.bool
 
+    def learn_axes(self, other: "History", arguments: Arguments) -> None:
+        """From batches of another number of graphs, so that an epoch's last is recorded at once."""
+        self._classes, self._varies = other._classes, other._varies
+        self.note(arguments)
+
     def can_record(self, arguments: Arguments) -> bool:
         sizes = zip(self.axes(), arguments.sizes, strict=True)
         return self._is_settled and all(axis is None or size >= LEAST_ROWS for axis, size in sizes)
@@ -157,6 +165,6 @@ class History:
         """For each size, the number of its axis; None if it has not varied."""
         numbers: dict[int, int] = {}
         return [
-            None if least == most else numbers.setdefault(kind, len(numbers))
-            for least, most, kind in zip(self.least, self.most, self._classes, strict=True)
+            numbers.setdefault(kind, len(numbers)) if varies else None
+            for varies, kind in zip(self._varies, self._classes, strict=True)
         ]

@@ -4,6 +4,7 @@ All padding and all new memory is NaN meanwhile, so a leak is no small error.
 """
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from gnnlayers._capture.axes import Axes, Axis
 from gnnlayers._capture.dispatch import is_unwritten
 from gnnlayers._capture.inputs import poison
 from gnnlayers._capture.padded import Drawn
-from gnnlayers._capture.refusal import Mismatch
+from gnnlayers._capture.refusal import Mismatch, Refusal
 from gnnlayers._capture.tape import Call, Memory, Tape
 
 # Of a tensor's norm. Sums in another order flip the odd ReLU or maximum, which gradients show.
@@ -49,7 +50,21 @@ def _slices(axis: Axis, axes: Axes) -> Iterator[tuple[slice, slice]]:
         yield slice(None), slice(None)
 
 
-def run_checked(calls: list[Call], memory: Memory, axes: Axes) -> None:
+def _run_without_sync(call: Call, memory: Memory) -> None:
+    """A sync while a graph is recorded would leave torch's generator unusable."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            memory.run(call)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if any("called a synchronizing" in str(warning.message) for warning in caught):
+        raise Refusal(f"waits for the GPU in {call.op}")
+
+
+def run_checked(calls: list[Call], memory: Memory, axes: Axes, device: torch.device) -> None:
     """With the plain run's random numbers, which padding would shift."""
     for call in calls:
         if isinstance(drawn := call.op, Drawn):
@@ -61,7 +76,7 @@ def run_checked(calls: list[Call], memory: Memory, axes: Axes) -> None:
                 )
                 own.copy_(torch.where(own != own, own, plain.to(own.device)))
         else:
-            memory.run(call)
+            _run_without_sync(call, memory) if device.type == "cuda" else memory.run(call)
             if is_unwritten(call.op):
                 poison(memory.tensor(call.results[0]))
         memory.release(memory.last_uses(call))

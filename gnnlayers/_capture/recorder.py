@@ -47,6 +47,10 @@ class Recorder(Mode):
             return self._built_in(named["self"], frozenset())
         if named.get("generator") is not None:
             raise Refusal("draws from a generator of its own")
+        if op in (aten.where.self, aten.copy_.default) and self._is_here(
+            next(leaves(Tensor, named))
+        ):
+            named = mapped(self._uploaded, Tensor, named)
         call = Call(op, mapped(self.view, Tensor, named), [])
         call.is_random = dispatch.is_random(op, named)
         call.writes = {view.buffer for view in leaves(View, dispatch.written(op, call.named))}
@@ -83,6 +87,14 @@ class Recorder(Mode):
             self.append(call)
         return result
 
+    def _is_here(self, tensor: Tensor) -> bool:
+        return tensor.device == self._device
+
+    def _uploaded(self, tensor: Tensor) -> Tensor:
+        """For an op that would upload a constant by itself, which a graph cannot."""
+        upload = {"self": tensor, "device": self._device}
+        return tensor if self._is_here(tensor) else self.on_op(aten._to_copy.default, upload)
+
     def _check_scalars(self, named: Named, made: list[Tensor], reason: str) -> None:
         """A GPU's op may take a number from the host, which then is part of the record."""
         for tensor in [*leaves(Tensor, named), *made]:
@@ -104,8 +116,7 @@ class Recorder(Mode):
 
     def _built_in(self, value: Tensor, sources: frozenset[int]) -> Tensor:
         self._sources[self.view(value).buffer] = sources
-        is_here = value.device == self._device
-        return self.on_op(aten.clone.default, {"self": value}) if is_here else value
+        return self.on_op(aten.clone.default, {"self": value}) if self._is_here(value) else value
 
     def read_on_host(self, tensor: Tensor) -> None:
         """As by `tolist`, which no op tells of."""

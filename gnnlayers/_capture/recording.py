@@ -1,7 +1,6 @@
 """Makes a record of a trial: pads it, shortens it, checks it, and turns it into CUDA graphs."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +21,6 @@ from gnnlayers._capture.plain import Snapshot
 from gnnlayers._capture.recorder import Recorder
 from gnnlayers._capture.refusal import Mismatch, Refusal
 from gnnlayers._capture.replay import Outputs, Padded, Program, Record, as_recorded
-from gnnlayers._capture.streams import streams_of
 from gnnlayers._capture.tape import Memory, Stage
 from gnnlayers._capture.trial import Trial, copies
 
@@ -42,20 +40,6 @@ class Shared:
             with as_recorded():
                 found = self.grads[parameter] = torch.empty_like(parameter)
         return found
-
-
-@contextlib.contextmanager
-def _aside(device: torch.device) -> Iterator[None]:
-    """On a stream that can be captured, which the default one cannot."""
-    if device.type != "cuda":
-        yield
-        return
-    torch.cuda.synchronize(device)
-    try:
-        with torch.cuda.device(device), torch.cuda.stream(streams_of(device)[0]):
-            yield
-    finally:
-        torch.cuda.synchronize(device)
 
 
 class Recording:
@@ -91,9 +75,8 @@ class Recording:
                         toggled,
                     )
                     record = Record(key, inputs, trial.watch, Program(tape), *fields)
-                    with _aside(trial.device):
-                        self._check(record, after, grads)
-                        self._finish(record, pool)
+                    self._check(record, after, grads)
+                    self._finish(record, pool)
             except RuntimeError as error:
                 raise Refusal(f"cannot be recorded ({error})") from error
         return record
@@ -190,7 +173,7 @@ class Recording:
         trial.rewind(self._entry)
         memory, tolerance = Memory(tape), tolerance_of(tape)
         for stage, pause in zip(tape.stages, [*trial.pauses, None], strict=True):
-            run_checked(stage.calls, memory, axes)
+            run_checked(stage.calls, memory, axes, trial.device)
             compare("gradients", stage.grads, grads if pause is None else pause.grads, tolerance)
             if pause is not None:
                 pause.state.restore()
@@ -213,4 +196,4 @@ class Recording:
         self._inputs.keep_only({memory_of(tape.outside[b]) for b in tape.used() & {*tape.outside}})
         record.program = Program(tape)
         if self._trial.device.type == "cuda":
-            record.program.record_graphs(pool, streams_of(self._trial.device))
+            record.program.record_graphs(self._trial.device, pool)

@@ -15,8 +15,9 @@ from gnnlayers._capture.arguments import Arguments
 from gnnlayers._capture.axes import Axis, Formula, length
 from gnnlayers._capture.check import live_part
 from gnnlayers._capture.inputs import Inputs
+from gnnlayers._capture.optimizer import replayed
 from gnnlayers._capture.padded import Twin
-from gnnlayers._capture.streams import run_branched
+from gnnlayers._capture.streams import run_branched, streams_of
 from gnnlayers._capture.tape import Memory, Tape
 from gnnlayers._capture.watch import Watch
 
@@ -75,22 +76,26 @@ class Program:
         self._memory = Memory(tape)
         self._results: list[Tensor] = []
 
-    def record_graphs(self, pool: Any, streams: list[torch.cuda.Stream]) -> None:
-        """The first of the streams is the current one."""
+    def record_graphs(self, device: torch.device, pool: Any) -> None:
         views = [view for call in self.tape.calls for view in call.results]
-        if any(math.prod(view.shape) > _MOST_BRANCHED for view in views):
-            streams = streams[:1]
-        for stage in self.tape.stages:
-            graph = torch.cuda.CUDAGraph() if stage.calls else None
-            if graph is not None:
-                # Other threads, as a loader's, may go on using the GPU.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    run_branched(stage.calls, self._memory, streams)
-                finally:
-                    graph.capture_end()
-                pool = graph.pool()
-            self.graphs.append(graph)
+        is_large = any(math.prod(view.shape) > _MOST_BRANCHED for view in views)
+        streams = streams_of(device)[: 1 if is_large else None]
+        torch.cuda.synchronize(device)
+        if is_large:
+            torch.cuda.empty_cache()  # which the allocator cannot do for a graph that lacks memory
+        with torch.cuda.device(device), torch.cuda.stream(streams[0]):
+            for stage in self.tape.stages:
+                graph = torch.cuda.CUDAGraph() if stage.calls else None
+                if graph is not None:
+                    # Other threads, as a loader's, may go on using the GPU.
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        run_branched(stage.calls, self._memory, streams)
+                    finally:
+                        graph.capture_end()
+                    pool = graph.pool()
+                self.graphs.append(graph)
+                stage.then = stage.then and replayed(stage.then, device)
         self._results = [*map(self._memory.tensor, self.tape.results)]
 
     @property

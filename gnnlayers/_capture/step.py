@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,7 +28,15 @@ _MOST_MISMATCHES = 2  # in a row
 _FIRST_CREDIT, _FOR_REPLAY, _FOR_PLAIN = 12, 1 / 20, 1 / 200
 _MOST_NEW_KEYS = 32  # in a row
 # After so many replays of a record, and at each multiple of the last, a step is traced again.
-_RETRACES = 16, 256, 2048
+_RETRACES = 16, 1024, 4096
+
+
+class Key(NamedTuple):
+    """What calls must share to share a record."""
+
+    counts: tuple[Any, ...]
+    structure: tuple[Any, ...]
+    settings: tuple[Any, ...]
 
 
 def _settings(device: str) -> tuple[Any, ...]:
@@ -59,7 +67,7 @@ class CapturedStep:
         if self._device is None or modes.is_capturing(self._device):
             return self._plain(args, kwargs)
         arguments = Arguments(args, kwargs)
-        key = arguments.key, _settings(self._device.type)
+        key = Key(arguments.counts, arguments.structure, _settings(self._device.type))
         for place, record in enumerate(self._records):
             if record.key == key and record.fits(arguments):
                 self._records.insert(0, self._records.pop(place))
@@ -94,16 +102,26 @@ class CapturedStep:
         self._refusal = reason
         self._records.clear()
 
-    def _miss(self, key: Any, arguments: Arguments) -> Any:
+    def _history(self, key: Key, arguments: Arguments) -> History | None:
+        """With this call noted; None if it is the first of its kind."""
         history = self._histories.pop(key, None)
         self._histories[key] = history or History(arguments)
         if len(self._histories) > _MOST_HISTORIES:
             del self._histories[next(iter(self._histories))]
+        if history is not None:
+            history.note(arguments)
+            return history
+        for record in self._records if all(arguments.batched) else ():
+            if record.key._replace(counts=key.counts) == key and record.key in self._histories:
+                self._histories[key].learn_axes(self._histories[record.key], arguments)
+                return self._histories[key]
+        return None
+
+    def _miss(self, key: Key, arguments: Arguments) -> Any:
+        history = self._history(key, arguments)
         self._credit += _FOR_PLAIN
         self._new_keys = self._new_keys + 1 if history is None else 0
         self._device = self._find_device(arguments.args, arguments.kwargs)
-        if history is not None:
-            history.note(arguments)
 
         if modes.is_distributed() and torch.distributed.get_world_size() > 1:
             self._refuse("runs in several processes, which a trace would put out of step")

@@ -61,13 +61,25 @@ def plan(calls: list[Call], count: int) -> dict[Call, Slot]:
 
 def run_branched(calls: list[Call], memory: Memory, streams: list[torch.cuda.Stream]) -> None:
     """While the first stream is being captured."""
-    slots, (main, *others) = plan(calls, len(streams)), streams
+    main, *others = streams
+    for stream in others:
+        stream.wait_stream(main)
+    try:
+        ended = _run_planned(plan(calls, len(streams)), memory, streams)
+    finally:
+        for stream in others:
+            main.wait_stream(stream)
+    memory.release(ended)
+
+
+def _run_planned(
+    slots: dict[Call, Slot], memory: Memory, streams: list[torch.cuda.Stream]
+) -> list[int]:
+    """Gives the buffers that may be freed only when all streams are done."""
     awaited = {need for slot in slots.values() for need in slot.waits}
     events, users = dict[Call, torch.cuda.Event](), dict[int, list[Slot]]()
     owner: dict[int, int] = {}
     ended: list[int] = []
-    for stream in others:
-        stream.wait_stream(main)
     for call, slot in slots.items():
         with torch.cuda.stream(stream := streams[slot.stream]):
             for need in slot.waits:
@@ -84,6 +96,4 @@ def run_branched(calls: list[Call], memory: Memory, streams: list[torch.cuda.Str
             if all(_follows(slot.clock, user) for user in users.get(buffer, ())):
                 ended.remove(buffer)
                 memory.release([buffer])
-    for stream in others:
-        main.wait_stream(stream)
-    memory.release(ended)
+    return ended

@@ -1,6 +1,6 @@
 """A step as a list of calls on numbered buffers, which runs without the user's Python."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +42,7 @@ class Stage:
 
     calls: list[Call] = field(default_factory=list)
     grads: list[Tensor | None] = field(default_factory=list)  # each parameter's, after the calls
-    then: Callable[[], Any] | None = None
+    then: Any = None  # that call
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from torch_geometric.data.data import BaseData
 
 from gnnlayers._capture.arguments import SCALARS
 from gnnlayers._capture.dispatch import memory_of
+from gnnlayers._capture.hosts import parameters_of
 from gnnlayers._capture.refusal import is_users
 
 # Of a longer list or dict, as a data set is, only the length is watched.
@@ -92,6 +93,8 @@ class Watch:
         elif hasattr(value, "__dict__"):
             self.hosts += [value] * isinstance(value, _HOSTS)
             self._open.append((value, set()))
+            for parameter in parameters_of([value]):
+                self._visit(parameter, f"a parameter of {label}")
             if isinstance(value, torch.nn.Module):
                 self.modules.append(value)
                 self._labels[id(vars(value))] = label

@@ -30,5 +30,5 @@ from gnnlayers._primitives.scalers import degree_scalers, scaled_linear
 from gnnlayers._primitives.sddmm import gather, sddmm
 from gnnlayers._primitives.softmax import softmax
 from gnnlayers._primitives.spgemm import Matrix, csr_of, spgemm
-from gnnlayers._primitives.spmm import aggregate, scatter, spmm
+from gnnlayers._primitives.spmm import SpMM, aggregate, scatter, spmm
 from gnnlayers._primitives.torch_sparse import multiply_directly, values_of, with_values

@@ -1,4 +1,4 @@
-"""Principal neighbourhood aggregation, without a stored message."""
+"""Principal neighborhood aggregation, without a stored message."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Batch
 
 from gnnlayers._backend import accumulator
-from gnnlayers._primitives import Message, Operand, aggregate, spmm
-from gnnlayers._primitives.spmm import SpMM
+from gnnlayers._primitives import Message, Operand, SpMM, aggregate, spmm
 from gnnlayers.graph import CSR, EDGE, RELATION, SOURCE, as_csr, typed_csr
 from gnnlayers.models._encoder import Embeddings, Features, encoder
 from gnnlayers.models._graph_network import GraphNetwork, Pooling

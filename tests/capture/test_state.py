@@ -155,6 +155,26 @@ def test_optimizers_keep_their_numbers_and_state(device, name):
     torch.testing.assert_close(ours["state"], plain["state"])
 
 
+@pytest.mark.parametrize("name", ["fused", "Adam"])
+def test_a_steady_optimizer_follows_its_settings(device, name):
+    """On a GPU, the fused one has a graph of its own after a few steps."""
+    twins, given = (
+        Twins(Model(), device, optimizer=OPTIMIZERS[name], tolerance=1e-6),
+        batches(7, device),
+    )
+    twins.run(given)
+    if device == "cuda":
+        stage = twins.ours.step._records[0].program.tape.stages[0]
+        assert (stage.then._graph is not None) == (name == "fused")
+    for change in ("rate", "optimizer's state"):
+        for side in twins:
+            CHANGES[change](side)
+        twins.run(given[2:])
+    plain, ours = (side.optimizer.state_dict() for side in twins)
+    assert ours["param_groups"] == plain["param_groups"]
+    torch.testing.assert_close(ours["state"], plain["state"])
+
+
 def scheduled(model, optimizer):
     schedule, inner = lr_scheduler.OneCycleLR(optimizer, 0.1, 9), training_step(model, optimizer)
 
@@ -289,7 +309,7 @@ def test_dropout_draws_anew_and_backward_follows(device):
     for rows in range(4000, 4005):
         outs.append(step(torch.ones(rows, 1, dtype=torch.float64, device=device)))
         torch.testing.assert_close(weight.weight.grad.sum(), outs[-1].sum())
-        assert outs[-1].count_nonzero() / rows == pytest.approx(0.75, abs=0.03)
+        assert outs[-1].count_nonzero().item() / rows == pytest.approx(0.75, abs=0.03)
     assert replays(step) == 3
     assert not torch.equal(outs[-1][:99], outs[-2][:99])
 
