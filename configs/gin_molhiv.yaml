@@ -27,4 +27,4 @@ model:
       class_path: gnnlayers.train.WarmupCosine
     scheduler_interval: step
 trainer:
-  max_epochs: 30
+  max_epochs: 20

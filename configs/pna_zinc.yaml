@@ -26,4 +26,4 @@ model:
       class_path: gnnlayers.train.WarmupCosine
     scheduler_interval: step
 trainer:
-  max_epochs: 150
+  max_epochs: 100

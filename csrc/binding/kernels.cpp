@@ -46,8 +46,11 @@ Enum named(py::handle given, const Name (&names)[kCount]) {
 int32_t* index_at(const py::tuple& indices, int index) { return address<int32_t>(indices[index]); }
 
 Csr csr_of(py::handle rowptr, py::handle work, int positions, int64_t ticket = 0) {
-  const Csr csr{address<int32_t>(rowptr), address<WorkItem>(work), length(rowptr) - 1, positions,
-                positions > kChunk && ticket != kUnsplit && !is_unsplit(ticket)};
+  Csr csr{address<int32_t>(rowptr), address<WorkItem>(work), length(rowptr) - 1, positions};
+  // A work list's length tells whether it is a fine one.
+  if (csr.work && elements(work) > 4 * (csr.chunks() + csr.blocks()))
+    csr.chunk_bits = kFineChunkBits;
+  csr.may_split = positions > csr.chunk() && ticket != kUnsplit && !is_unsplit(ticket);
   checked_count(csr.chunks());
   return csr;
 }
@@ -415,6 +418,7 @@ void call_spgemm(Call& call, py::handle a, py::handle b, py::handle c, int width
 
 void bind_kernels(py::module_& module) {
   module.attr("CHUNK") = kChunk;
+  module.attr("FINE_CHUNK") = 1 << kFineChunkBits;
   module.attr("REPORT_BYTES") = kReports * sizeof(Report);
   module.def("is_in_range", is_in_range, py::call_guard<py::gil_scoped_release>());
   // A tuple, since making an instance of a bound class would take as long as a small kernel.

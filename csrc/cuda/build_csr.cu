@@ -83,7 +83,7 @@ struct Chunks {
     const int row = guarded_row(keys, position, csr.rows);
     if (row < 0) return WorkItem{};
     const WorkItem whole{row, csr.rowptr[row], csr.rowptr[row + 1], -1};
-    return whole.end - whole.begin > kChunk ? whole : WorkItem{};
+    return whole.end - whole.begin > csr.chunk() ? whole : WorkItem{};
   }
 
   // A split row has at most one chunk that begins inside a block and one at its start, and no
@@ -91,13 +91,14 @@ struct Chunks {
   __device__ WorkItem operator[](int item) const {
     if (item < csr.rows) {
       const int begin = csr.rowptr[item], end = csr.rowptr[item + 1];
-      if (end - begin <= kChunk) return {item, begin, end, -1};
-      return {item, begin, (begin / kChunk + 1) * kChunk, begin / kChunk * 2 + 1};
+      if (end - begin <= csr.chunk()) return {item, begin, end, -1};
+      const int block = csr.block_of(begin);
+      return {item, begin, (block + 1) * csr.chunk(), 2 * block + 1};
     }
-    const int block = item - csr.rows, start = block * kChunk;
+    const int block = item - csr.rows, start = block * csr.chunk();
     const WorkItem whole = split_row_at(start);
     if (whole.row < 0 || whole.begin >= start) return WorkItem{};
-    return {whole.row, start, lesser(whole.end, start + kChunk), 2 * block};
+    return {whole.row, start, lesser(whole.end, start + csr.chunk()), 2 * block};
   }
 
   // Chunks that run job by job should be about equally long, and long ones should start first.
@@ -120,8 +121,8 @@ __device__ void list_work(Chunks chunks, int32_t* counters, int32_t* any_split,
   const Csr& csr = chunks.csr;
   for (int block = blockIdx.x * kBlock + threadIdx.x; block < csr.blocks();
        block += gridDim.x * kBlock) {
-    const int start = block * kChunk;
-    const WorkItem last = chunks.split_row_at(lesser(start + kChunk, csr.positions) - 1);
+    const int start = block * csr.chunk();
+    const WorkItem last = chunks.split_row_at(lesser(start + csr.chunk(), csr.positions) - 1);
     csr.work[csr.chunks() + block] = last.begin >= start ? last : WorkItem{};
     if (last.row >= 0) *any_split = 1;
   }

@@ -91,8 +91,8 @@ __global__ void __launch_bounds__(kBlock, kResident<Pass>)
   const int column = (reader - batch * subwarps.lanes_in_row) * Pass::Lane::kColumns;
   const Pass pass(args, {static_cast<int>(batch), column, args.width}, chunk.row);
 
-  const int start = subwarps.merges ? chunk.begin / kChunk : chunk.begin;
-  const int stop = subwarps.merges ? (chunk.end - 1) / kChunk + 1 : chunk.end;
+  const int start = subwarps.merges ? args.csr.block_of(chunk.begin) : chunk.begin;
+  const int stop = subwarps.merges ? args.csr.block_of(chunk.end - 1) + 1 : chunk.end;
   const int member = (threadIdx.x & ((1 << bits) - 1)) >> subwarps.subwarp_bits;
   const int share = (stop - start + (1 << subwarps.split_bits) - 1) >> subwarps.split_bits;
   const int begin = start + member * share, end = lesser(begin + share, stop);
@@ -155,7 +155,7 @@ void launch_pass(const RspmmArgs& given, const Context& context) {
   constexpr int kInLine = 128 / (sizeof(typename Pass::T) * Pass::kCount);
   constexpr int kShare = Pass::kSecondBlocks > 2 ? 16 : 32;  // edges for each sub-warp, at least
   const int bits = subwarp_bits(clamped(lanes, kEdgesInFlight<Pass>, kInLine));
-  const int length = lesser(csr.positions / csr.rows, kChunk);
+  const int length = lesser(csr.positions / csr.rows, csr.chunk());
   int split_bits = 0;
   while (bits + split_bits < kBlockBits && 2 * kShare << split_bits <= length) ++split_bits;
   run({bits, split_bits, lanes, in_row, csr.work, static_cast<int>(csr.chunks()), false});

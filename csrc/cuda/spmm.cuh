@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kBlock)
   if (split.row < 0 || !place.inside) return;
 
   State<T, Packed<V>, Reducer> state(place.span);
-  const int first = split.begin / kChunk, last = (split.end - 1) / kChunk;
+  const int first = args.csr.block_of(split.begin), last = args.csr.block_of(split.end - 1);
 #pragma unroll 1
   for (int block = first; block <= last; block += kInFlight) {
     Pack<A, V> parts[kInFlight][kOutputs];

@@ -17,6 +17,7 @@ _Struct: TypeAlias = Any  # of the file in _primitives that has the kernel's nam
 _Maybe: TypeAlias = Tensor | None
 
 CHUNK: int
+FINE_CHUNK: int
 REPORT_BYTES: int
 
 def is_in_range(ticket: int) -> bool: ...

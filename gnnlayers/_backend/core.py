@@ -48,9 +48,9 @@ def release_freed_memory(device: torch.device) -> None:
         module_for("cpu").release_freed_memory()
 
 
-def work_length(rows: int, edges: int) -> int:
+def work_length(rows: int, edges: int, fine: bool = False) -> int:
     """Of a GPU's work list, in int32; see csrc/common/csr.h."""
-    chunk = module_for("cuda").CHUNK
+    chunk = module_for("cuda").FINE_CHUNK if fine else module_for("cuda").CHUNK
     return 4 * (rows + 2 * ((edges + chunk - 1) // chunk))
 
 

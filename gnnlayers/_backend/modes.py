@@ -35,7 +35,7 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 _functorch = torch._C._functorch
 _WORLD = getattr(getattr(torch.distributed, "distributed_c10d", None), "_world", None)
 _module = torch.nn.modules.module
-_GLOBAL_HOOKS = (
+GLOBAL_HOOKS = (
     _module._global_forward_pre_hooks,
     _module._global_forward_hooks,
     _module._global_backward_pre_hooks,
@@ -102,7 +102,7 @@ def is_hooked(module: torch.nn.Module) -> bool:
         return True
     if module._backward_pre_hooks or module._backward_hooks:
         return True
-    for hooks in _GLOBAL_HOOKS:
+    for hooks in GLOBAL_HOOKS:
         if hooks:
             for hook in hooks.values():
                 if not isinstance(getattr(hook, "__self__", None), ModuleTracker):

@@ -49,6 +49,7 @@ class Arguments:
         self.batched: list[bool] = []  # whether it is a `Batch`'s
         self.sizes: list[int] = []  # each tensor's shape and each stated `num_nodes`, in turn
         self.objects: list[Any] = []  # those that are known by their identity
+        self.containers: list[Any] = []  # the lists and dicts, a graph's own included
         self._key: list[Any] = []
         self._counts: list[Any] = []
         for value in (args, kwargs) if kwargs else args:
@@ -72,6 +73,7 @@ class Arguments:
             self._add_graph(value)
         elif isinstance(value, list | tuple | dict):
             key += kind, tuple(value) if isinstance(value, dict) else len(value)
+            self.containers += [] if isinstance(value, tuple) else [value]
             for item in value.values() if isinstance(value, dict) else value:
                 self._add(item, None, batched)
         else:
@@ -84,6 +86,7 @@ class Arguments:
         self._counts.append(batched and graph.num_graphs)
         for store in graph.stores:
             self._key += store._key, *store._mapping
+            self.containers.append(store._mapping)
             for name, value in store._mapping.items():
                 if name == "num_nodes" and type(value) is int:
                     self.sizes.append(value)
@@ -96,6 +99,27 @@ class Arguments:
         """The args and kwargs, with `replace(number, shape)` for each tensor, at these sizes."""
         numbers = iter(range(len(self.tensors)))
         return _replaced((self.args, self.kwargs), lambda s: replace(next(numbers), s), iter(sizes))
+
+
+class Edits:
+    """What a step assigns to its arguments, as by `batch.x = ...`."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._containers = arguments.containers
+        self._before = [*map(copy.copy, self._containers)]
+
+    def found(self) -> dict[tuple[int, Any], Any]:
+        """The new values, by the container's number and the key."""
+        found: dict[tuple[int, Any], Any] = {}
+        for number, (then, now) in enumerate(zip(self._before, self._containers, strict=True)):
+            if isinstance(now, list):
+                if len(then) != len(now) or any(map(operator.is_not, then, now)):
+                    raise Refusal("edits a list among its arguments")
+            elif then.keys() - now.keys():
+                raise Refusal("deletes an item of its arguments")
+            else:
+                found |= {(number, k): new for k, new in now.items() if then.get(k) is not new}
+        return found
 
 
 def _replaced(value: Any, replace: Callable[[list[int]], Tensor], sizes: Iterator[int]) -> Any:

@@ -80,6 +80,17 @@ class PlainTrace(Mode):
         self._device = device
         self._given = {memory_of(tensor) for tensor in given if tensor is not None}
         self._own = set(self._given)
+        self._drawn_to, self._was_set = self._generators(), False
+
+    def _generators(self) -> list[Tensor]:
+        with dispatch.unobserved():
+            on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+            return [torch.get_rng_state(), *on_gpu]
+
+    def finds_generator_set(self) -> bool:
+        """Whether anything but the ops has moved one, which a replay would not."""
+        self._was_set |= not all(map(torch.equal, self._drawn_to, self._generators()))
+        return self._was_set
 
     def _seen(self, tensor: Tensor) -> Seen:
         memory = memory_of(tensor)
@@ -94,12 +105,16 @@ class PlainTrace(Mode):
         written = leaves(Tensor, dispatch.written(op, named))
         self.before.add(tensor for tensor in written if memory_of(tensor) not in self._own)
         call = SeenCall(op, mapped(self._seen, Tensor, named), None)
+        if is_random := dispatch.is_random(op, named):
+            self.finds_generator_set()
         result = op(**named)
+        if is_random:
+            self._drawn_to = self._generators()
         made = list(leaves(Tensor, result))
         if not op.is_view:
             self._own |= {*map(memory_of, made)} - {*map(memory_of, leaves(Tensor, named))}
         call.result = mapped(self._seen, Tensor, result)
-        if is_lift or dispatch.is_random(op, named):
+        if is_lift or is_random:
             call.values = [tensor.detach().clone() for tensor in made]
         if not (op is aten._to_copy.default and self._uploads(named["self"], result)):
             self.calls.append(call)

@@ -32,9 +32,12 @@ class Recorder(Mode):
         if memory not in self._buffers:
             buffer = self._buffers[memory] = len(self._buffers)
             self.tape.outside[buffer] = tensor
-            # Floats are weights or features, unless they are on the host beside a GPU.
-            is_index = not tensor.is_floating_point() or tensor.device != self._device
-            if is_index and not (tensor.is_inference() or self._may_change(tensor)):
+            # Floats are weights or features, and one integer is a counter. What is on the host
+            # beside a GPU is built in whatever it is.
+            is_index = not tensor.is_floating_point() and tensor.numel() > 1
+            if (is_index or not self._is_here(tensor)) and not (
+                tensor.is_inference() or self._may_change(tensor)
+            ):
                 self._sources[buffer] = frozenset([buffer])
         place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
         return View(self._buffers[memory], *place, tensor.dtype)

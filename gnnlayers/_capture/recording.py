@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gnnlayers._capture.arguments import LEAST_ROWS, SCALARS
+from gnnlayers._capture.arguments import LEAST_ROWS, SCALARS, Arguments, Edits
 from gnnlayers._capture.check import compare, run_checked, tolerance_of
 from gnnlayers._capture.dispatch import memory_of, unobserved
 from gnnlayers._capture.hosts import HostCall
@@ -51,6 +51,7 @@ class Recording:
         self._changing = {*map(memory_of, changing), *shared.edited}
         self._recorder = Recorder(trial.device, self._may_change)
         self._tape = self._recorder.tape
+        self._expected: list[Any] = []
 
     def _may_change(self, tensor: Tensor) -> bool:
         return tensor.requires_grad or memory_of(tensor) in self._changing
@@ -58,27 +59,23 @@ class Recording:
     def make(self, key: Any, pool: Any) -> Record:
         trial, inputs, tape = self._trial, self._inputs, self._tape
         grads = copies(trial.grads())
-        with trial.undone() as after:
-            outputs, twins = self._lower()
-            self._probe(twins)
-            modes = zip(trial.watch.modules, trial.entry_modes, trial.exit_modes, strict=True)
-            toggled = [(module, now) for module, then, now in modes if then != now]
-            try:
+        modes = zip(trial.watch.modules, trial.entry_modes, trial.exit_modes, strict=True)
+        toggled = [(module, now) for module, then, now in modes if then != now]
+        # The real step is done, so no failure from here on is a reason to end the user's run.
+        try:
+            with trial.undone() as after:
+                outputs, twins = self._lower()
+                self._probe(twins)
                 with as_recorded():
                     shorten(tape)
-                    fields = (
-                        outputs,
-                        twins,
-                        trial.parameters,
-                        self._entry,
-                        self._sets_grads(),
-                        toggled,
-                    )
-                    record = Record(key, inputs, trial.watch, Program(tape), *fields)
+                    state = trial.parameters, self._entry, self._sets_grads(), toggled
+                    record = Record(key, inputs, trial.watch, Program(tape), outputs, twins, *state)
                     self._check(record, after, grads)
                     self._finish(record, pool)
-            except RuntimeError as error:
-                raise Refusal(f"cannot be recorded ({error})") from error
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Refusal(f"cannot be recorded ({error!r})") from error
         return record
 
     def _lower(self) -> tuple[Outputs, list[Twin]]:
@@ -87,10 +84,11 @@ class Recording:
         lowering = Lowering(
             trial.trace.calls, inputs, Padding(inputs.axes, inputs.counts), recorder
         )
+        edits = Edits(Arguments(*inputs.padded))
         with recorder:
             result = trial.run_again(lowering, inputs.padded, self._end_stage)
             self._end_stage(None)
-        outputs = self._outputs(result)
+        outputs = self._outputs(result, edits.found())
 
         padded = {*map(memory_of, inputs.buffers.values())}
         known = {*map(memory_of, trial.parameters), *padded}
@@ -136,9 +134,13 @@ class Recording:
         shape = self._inputs.axes.of_shape(plain.shape, padded.shape)
         return Padded(len(self._tape.results) - 1, shape, requires_grad)
 
-    def _outputs(self, result: Any) -> Outputs:
+    def _outputs(self, result: Any, assigned: dict[Any, Any]) -> Outputs:
         trial, inputs = self._trial, self._inputs
-        (plains, tree), (paddeds, other) = map(pytree.tree_flatten, (trial.result, result))
+        # The plain run has assigned more if it moved a batch to the device.
+        real = trial.edits.found()
+        plains, tree = pytree.tree_flatten((trial.result, {key: real.get(key) for key in assigned}))
+        paddeds, other = pytree.tree_flatten((result, assigned))
+        self._expected = plains
         if tree != other:
             raise Mismatch("returns something else when it is padded")
         leaves: list[Any] = []
@@ -163,8 +165,9 @@ class Recording:
             sizes = [max(int(size * share), LEAST_ROWS) for size in inputs.axes.sizes]
             trial.rewind(self._entry)
             with contextlib.suppress(Refusal):
-                probe = Probe(twins, inputs.axes, sizes)
-                trial.run_again(probe, inputs.unwritten(sizes), lambda _: None)
+                with as_recorded():
+                    arguments = inputs.unwritten(sizes)
+                trial.run_again(Probe(twins, inputs.axes, sizes), arguments, lambda _: None)
                 inputs.least = sizes
                 return
 
@@ -182,7 +185,7 @@ class Recording:
                         buffer.copy_(grad)
         results = [*map(memory.tensor, tape.results)]
         found = [record.value(leaf, results, [*axes.sizes]) for leaf in record.outputs.leaves]
-        compare("results", found, pytree.tree_leaves(trial.result), tolerance)
+        compare("results", found, self._expected, tolerance)
         states = after.copies.values()
         compare("buffers or weights", [now for now, _ in states], [t for _, t in states], tolerance)
 

@@ -36,7 +36,7 @@ class Padded(NamedTuple):
 class Outputs(NamedTuple):
     """What a step hands back."""
 
-    tree: Any
+    tree: Any  # of its result, and of its assignments as `Edits` finds them
     leaves: list[Any]  # each a `Padded`, a `Formula` or a constant
     input_grads: dict[int, Padded]  # by the number of the argument that wants one
 
@@ -137,11 +137,14 @@ class Record:
     def __post_init__(self) -> None:
         tape = self.program.tape
         self._frozen = [(tape.outside[b], tape.outside[b]._version) for b in tape.frozen]
+        # NumPy writes without counting, and on the host a look at the values costs no sync.
+        self._on_host = [(tensor, tensor.clone()) for tensor, _ in self._frozen if tensor.is_cpu]
         self._lacks_grad = [grad is None for grad in self.entry_grads]
 
     def edited(self) -> list[Tensor]:
         """The constants that no longer are what it has built in."""
-        return [tensor for tensor, version in self._frozen if tensor._version != version]
+        found = [tensor for tensor, version in self._frozen if tensor._version != version]
+        return found + [tensor for tensor, then in self._on_host if not torch.equal(tensor, then)]
 
     def fits(self, arguments: Arguments) -> bool:
         return (
@@ -169,7 +172,10 @@ class Record:
             found = self.value(grad, results, sizes).to(given.device)
             given.grad = found if given.grad is None else given.grad + found
         leaves = [self.value(leaf, results, sizes) for leaf in self.outputs.leaves]
-        return pytree.tree_unflatten(leaves, self.outputs.tree)
+        result, assigned = pytree.tree_unflatten(leaves, self.outputs.tree)
+        for (number, key), value in assigned.items():
+            arguments.containers[number][key] = value
+        return result
 
     def _after(self, stage: Any) -> None:
         if self.sets_grads:

@@ -123,8 +123,8 @@ class CapturedStep:
         self._new_keys = self._new_keys + 1 if history is None else 0
         self._device = self._find_device(arguments.args, arguments.kwargs)
 
-        if modes.is_distributed() and torch.distributed.get_world_size() > 1:
-            self._refuse("runs in several processes, which a trace would put out of step")
+        if modes.is_distributed():
+            self._refuse("is distributed, and a trace would put its processes out of step")
         elif self._new_keys >= _MOST_NEW_KEYS:
             self._warn("has new numbers or objects among its arguments each time; pass tensors")
         elif history is not None and self._credit < 1:
@@ -136,7 +136,7 @@ class CapturedStep:
         return self._plain(arguments.args, arguments.kwargs)
 
     def _trial(self, arguments: Arguments, kept: list[Tensor], device: torch.device) -> Trial:
-        roots = {"model": self._model, "optimizer": self._optimizer}
+        roots = {"model": self._model, "optimizer": self._optimizer, "a hook": modes.GLOBAL_HOOKS}
         roots["arguments"] = (*arguments.objects, *kept)
         return Trial(self._step, arguments, Watch(self._step, roots), device)
 

@@ -1,7 +1,7 @@
 """A step as a list of calls on numbered buffers, which runs without the user's Python."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,10 @@ class View:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+
+    def is_like(self, other: "View") -> bool:
+        """In all but its buffer."""
+        return replace(self, buffer=other.buffer) == other
 
 
 @dataclass(eq=False)
@@ -58,6 +62,26 @@ class Tape:
 
     def used(self) -> set[int]:
         return {view.buffer for view in self.results}.union(*[call.reads for call in self.calls])
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        for call in self.calls:
+            call.named, call.results = mapped(change, View, [call.named, call.results])
+        self.results = [*map(change, self.results)]
+
+    def remove(self, calls: set[Call], renamed: dict[int, int]) -> None:
+        """`renamed` says which buffers take the place of those that they made."""
+
+        def final(buffer: int) -> int:
+            return final(renamed[buffer]) if buffer in renamed else buffer
+
+        for stage in self.stages:
+            stage.calls = [call for call in stage.calls if call not in calls]
+        if renamed:
+            self.replace_views(
+                lambda v: replace(v, buffer=final(v.buffer)) if v.buffer in renamed else v
+            )
+            for call in self.calls:
+                call.writes, call.makes = {*map(final, call.writes)}, {*map(final, call.makes)}
 
 
 class Memory:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._capture import dispatch, hosts
-from gnnlayers._capture.arguments import SCALARS, Arguments
+from gnnlayers._capture.arguments import SCALARS, Arguments, Edits
 from gnnlayers._capture.hosts import HostCall, HostReads
 from gnnlayers._capture.padded import Twin, are_equal
 from gnnlayers._capture.plain import PlainTrace, Snapshot
@@ -56,6 +56,7 @@ class Trial:
         self.parameters = [*{id(t): t for t in known if t.is_leaf and t.requires_grad}.values()]
         self.entry_grads = copies(self.grads())
         self.entry_modes = [module.training for module in watch.modules]
+        self.edits = Edits(arguments)
         self.pauses: list[Pause] = []
         self.refusal: Refusal | None = None
 
@@ -85,8 +86,12 @@ class Trial:
         self.set_modes(self.exit_modes)
         if change is not None:
             self.refusal = self.refusal or Mismatch(f"changes {change}, which a replay would not")
-        if draws != _python_draws() or self.watch.names & {"manual_seed", "seed_everything"}:
-            self.refusal = self.refusal or Mismatch("draws random numbers in Python, or seeds them")
+        if draws != _python_draws():
+            self.refusal = self.refusal or Mismatch("draws random numbers in Python")
+        if self.trace.finds_generator_set():
+            self.refusal = Refusal("seeds or rewinds torch's generator, as a checkpoint does")
+        for label in self.watch.stateful[:1]:
+            self.refusal = Refusal(f"can reach {label}, which moves on with each use")
         return self.result
 
     def _stranger(self) -> None:

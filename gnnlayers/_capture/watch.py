@@ -8,10 +8,12 @@ import dis
 import functools
 import itertools
 import operator
+import random
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
@@ -24,6 +26,7 @@ from gnnlayers._capture.refusal import is_users
 # Of a longer list or dict, as a data set is, only the length is watched.
 _MOST_ITEMS = 256
 _ABSENT = object()
+_STATEFUL = Iterator, random.Random, np.random.Generator, np.random.RandomState
 _HOSTS = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
 
 _contents = operator.attrgetter("cell_contents")
@@ -52,6 +55,7 @@ class Watch:
         self.modules: list[torch.nn.Module] = []
         self.tensors: list[Tensor] = []
         self.hosts: list[Any] = []  # the optimizers, schedulers and gradient scalers
+        self.stateful: list[str] = []  # the names of iterators and of Python's generators
         self._labels: dict[int, str] = {}
         self._objects: list[Any] = []  # all that were visited, which keeps their ids theirs
         self._open: list[tuple[Any, set[str]]] = []  # whose attributes are followed by name
@@ -87,6 +91,8 @@ class Watch:
         elif isinstance(value, functools.partial):
             self._visit(value.func, label, is_step)
             self._visit((value.args, value.keywords), label)
+        elif isinstance(value, _STATEFUL):
+            self.stateful.append(label)
         elif isinstance(value, BaseData):
             for store in value.stores:
                 self._visit(store._mapping, label)

@@ -3,6 +3,7 @@
 `__all__` is public. The other names are for the rest of the library.
 """
 
+from gnnlayers._backend.core import work_length
 from gnnlayers.graph._arguments import (
     as_csr,
     by_target,

@@ -90,6 +90,7 @@ class BuildCSR(Primitive):
     sorts: int = 0  # by the first index, or by the first and by the second
     loops: int | None = None  # how many nodes get one
     is_sorted: bool = False
+    fine: bool = False  # whether the work lists are; see csrc/common/csr.h
 
     def _counts(self) -> list[int]:
         """Of the items in each field of `Built`."""
@@ -103,7 +104,7 @@ class BuildCSR(Primitive):
         positions = edges if self.loops is None else edges + self.loops
         work, rowptr = [], []
         for rows in self.sizes[: self.sorts]:
-            work.append(core.work_length(rows, positions) if on_gpu else 0)
+            work.append(core.work_length(rows, positions, self.fine) if on_gpu else 0)
             rowptr.append(rows + 1)
         *_, row, col, perm, checked, looped = counts
         rest = [positions] * (row + col + perm) + [edges] * checked + [positions] * looped

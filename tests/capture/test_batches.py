@@ -8,7 +8,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Batch, Data, HeteroData
 
 import gnnlayers
-from gnnlayers._capture import passes
+from gnnlayers._capture import fusion
 from gnnlayers._capture import step as steps_module
 
 from steps import WIDTH, Net, Twins, batches, graph, replays, training_step
@@ -79,6 +79,39 @@ def test_the_devices_loader(device):
     graphs = [graph(size, generator) for size in torch.randint(5, 12, (42,)).tolist()]
     loader = gnnlayers.loader.DataLoader(graphs, batch_size=8, shuffle=True, device=device)
     assert Twins(pooled(), device).run([*loader, *loader, *loader]).replays >= 11
+
+
+def test_the_devices_loader_under_inference_mode(device):
+    generator, net = (
+        torch.Generator().manual_seed(0),
+        gnnlayers.accelerate(pooled().to(device).eval()),
+    )
+    graphs, step = (
+        [graph(size, generator) for size in range(5, 25)],
+        gnnlayers.capture(net, pad=True)(net),
+    )
+    with torch.inference_mode():
+        for batch in gnnlayers.loader.DataLoader(graphs, batch_size=4, shuffle=True, device=device):
+            torch.testing.assert_close(step(batch), net(batch))
+    assert replays(step) >= 2
+
+
+def test_hubs_of_every_length(device):
+    """On a GPU a replay splits rows sooner than a plain call does."""
+
+    def forward(net, b):
+        x = net.sage(net.gat(net.lin(b.x), b.edge_index), b.edge_index)
+        return net.gatv2(x, b.edge_index).square().mean()
+
+    given = batches(4, device, nodes=(100, 110))
+    for batch in given:
+        hubs = torch.arange(6).repeat_interleave(torch.tensor([15, 16, 17, 33, 100, 300]))
+        batch.edge_index[1, : len(hubs)] = batch.edge_index[0, -len(hubs) :] = hubs
+    layers = {"gat": pyg.GATConv(WIDTH, WIDTH), "gatv2": pyg.GATv2Conv(WIDTH, 4, heads=2)}
+    twins = Twins(Net(forward, sage=pyg.SAGEConv(WIDTH, WIDTH, "max"), **layers), device).run(given)
+    (record,) = twins.ours.step._records
+    assert record.replays == 2
+    assert any(call.named.get("fine") for call in record.program.tape.calls) == (device == "cuda")
 
 
 def test_a_sampled_batch_scores_its_seeds(device):
@@ -180,7 +213,7 @@ def test_a_norm_is_one_call_with_its_relu_and_residual(device):
     net = Net(forward, conv=pyg.GINConv(nn.Identity()), norm=nn.BatchNorm1d(WIDTH))
     (record,) = Twins(net, device).run(batches(3, device)).ours.step._records
     calls = record.program.tape.calls
-    norms = [call.named for call in calls if call.op is passes._BATCH_NORM]
+    norms = [call.named for call in calls if call.op is fusion._BATCH_NORM]
     assert [(named["relu"], "residual" in named) for named in norms] == [(True, True)] * 2
     names = [call.op.__name__.split(".")[0] for call in calls]
     assert (names.count("build_csr"), {"relu", "threshold_backward"} & {*names}) == (1, set())

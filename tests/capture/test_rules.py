@@ -98,6 +98,7 @@ OPS = {
         x[b.edge_index[0], b.edge_type],
     ),
     "edits": with_edits,
+    "fill": lambda x, b: x.index_fill(0, -1 - b.z, 2.0),
     "put": with_put,
     "loops": with_loops,
     "both ways": both_ways,

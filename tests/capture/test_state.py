@@ -2,12 +2,15 @@
 
 import argparse
 import functools
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as pyg
 
 import gnnlayers
@@ -263,12 +266,63 @@ def test_side_effects_happen_once_a_call(device, lenient):
     assert len(seen) == model.norm.num_batches_tracked == 6
 
 
-def test_another_optimizer_is_not_built_in(device, lenient):
+def test_another_optimizer_is_not_built_in(device):
     model = Model().to(device)
-    hidden = iter(functools.partial(torch.optim.SGD, [*model.parameters()], 0.1), None)
-    step = gnnlayers.capture(model, pad=True)(lambda b: (model(b).backward(), next(hidden).step()))
-    with pytest.warns(gnnlayers.FallbackWarning, match="optimizer that was not passed"):
-        [step(batch) for batch in batches(3, device)]
+    hidden = weakref.ref(optimizer := torch.optim.SGD(model.parameters(), 0.1))
+    step = gnnlayers.capture(model, pad=True)(lambda b: (model(b).backward(), hidden().step()))
+    with pytest.raises(gnnlayers.FallbackError, match="optimizer that was not passed"):
+        [step(batch) for batch in batches(2, device)]
+    assert optimizer is hidden()
+
+
+def test_a_step_that_fetches_its_own_batch_loses_none(device, lenient):
+    model, given = Model().to(device), iter(batches(5, device))
+    step = gnnlayers.capture(model, pad=True)(lambda: model(next(given)))
+    with pytest.warns(gnnlayers.FallbackWarning, match="can reach given"):
+        [step() for _ in range(4)]
+    assert len([*given]) == 1
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_checkpoint_is_replayed_unless_it_draws(device, dropout):
+    model, given = gnnlayers.accelerate(Model(dropout).to(device)), batches(3, device)
+
+    @gnnlayers.capture(model, pad=True)
+    def step(batch):
+        checkpoint(model, batch, use_reentrant=False).backward()
+
+    with pytest.raises(gnnlayers.FallbackError, match="rewinds") if dropout else nullcontext():
+        [step(batch) for batch in given]
+    assert replays(step) == (dropout == 0)
+
+
+def test_assignments_reach_the_callers_arguments(device):
+    model = Model().to(device).eval()
+
+    @torch.no_grad()
+    def function(batch, notes):
+        batch.x = model.norm(batch.x)
+        batch.mean = notes["last"] = batch.x.mean(0)
+
+    step = gnnlayers.capture(model, pad=True)(function)
+    for batch in batches(4, device):
+        twin, notes = batch.clone(), {}
+        step(batch, notes), function(twin, {})
+        torch.testing.assert_close([batch.x, batch.mean, notes["last"]], [twin.x, *[twin.mean] * 2])
+    assert replays(step) == 2
+
+
+def test_a_counter_that_is_edited_through_data_takes_effect(device):
+    def make_step(model, optimizer):
+        model.register_buffer("epoch", torch.tensor(1, device=device))
+        return training_step(lambda batch: model(batch) / (model.epoch + 1), optimizer)
+
+    twins = Twins(Model(), device, make_step)
+    for batch in batches(5, device):
+        twins(batch)
+        for side in twins:
+            side.model.epoch.data += 1
+    assert twins.replays == 3
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kBlock, kResident<Pass>)
   if (!subwarps.merges) {
     add_edges(args, pass, chunk, subwarp, subwarps.line_bits, state);
   } else if (chunk.row >= 0 && place.inside) {
-    const int first = chunk.begin / kChunk, last = (chunk.end - 1) / kChunk;
+    const int first = args.csr.block_of(chunk.begin), last = args.csr.block_of(chunk.end - 1);
 #pragma unroll 4
     for (int block = first; block <= last; ++block) {
       A other[kState];
@@ -230,7 +230,7 @@ void launch_pass(const AttentionArgs& args, const Context& context) {
   const Csr& csr = args.csr;
   const auto [line_bits, widest, bits] =
       widths_of<Pass>(args, csr.rows, args.neighbors(), context.device);
-  const int splits = csr.positions > kChunk ? csr.blocks() : 0;
+  const int splits = csr.positions > csr.chunk() ? csr.blocks() : 0;
   // Where the states of split rows outgrow the result, the tiles take turns with one tile's room.
   const bool in_turns = splits > csr.rows;
   const int all_lanes = args.heads << line_bits;

@@ -80,12 +80,12 @@ def _with_spare_rows(call: PaddedCall, dims: list[int], **changed: Any) -> Tenso
 @rule("scatter scatter_add scatter_reduce index_add index_reduce index_copy index_fill")
 def scatter_(call: PaddedCall) -> Tensor:
     name, dim, out = call.op.overloadpacket.__name__.removesuffix("_"), call.dim(), call["self"]
-    by_element = name.startswith("scatter")
+    by_element, wraps = name.startswith("scatter"), name == "index_fill"
     if by_element:
         _check_aligned(call, "self", *["src"] * (call["src"] is not None))
     if not (call.axes("index") or [()])[dim if by_element else 0]:
-        return call.run(index=_safe(call))
-    index, rows = _safe(call, drops=True), call["src" if by_element else "source"]
+        return call.run(index=_safe(call, wraps=wraps))
+    index, rows = _safe(call, drops=True, wraps=wraps), call["src" if by_element else "source"]
     vector = _as_vector(index, dim, out) if by_element else index
     is_sum = name.endswith("_add") or (call["reduce"] == "sum" and call["include_self"])
     has_rows = is_sum and (not by_element or rows.shape == index.shape)
