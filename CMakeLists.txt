@@ -30,7 +30,11 @@ if(GNNLAYERS_CUDA)
   include(csrc/cuda.cmake)
 endif()
 
-# An editable install reads the checkout's own configs.
+# An editable install reads the checkout's own configs and headers.
 if(NOT SKBUILD_STATE STREQUAL editable)
   install(DIRECTORY configs DESTINATION gnnlayers)
+  # NVRTC compiles these with each generated functor.
+  install(FILES csrc/common/base.h csrc/common/csr.h DESTINATION gnnlayers/csrc/common)
+  install(FILES csrc/cuda/edge_program.cuh csrc/cuda/row_loop.cuh csrc/cuda/warp.cuh
+          DESTINATION gnnlayers/csrc/cuda)
 endif()

@@ -10,6 +10,7 @@ from gnnlayers.graph import Graph, clear_cache, set_cache_enabled
 if TYPE_CHECKING:
     from gnnlayers._capture import capture
     from gnnlayers.nn._accelerate import accelerate, restore
+    from gnnlayers.nn._report import report
 
 __version__ = "0.1.0"
 
@@ -21,18 +22,24 @@ __all__ = [
     "accelerate",
     "capture",
     "clear_cache",
+    "report",
     "restore",
     "set_cache_enabled",
     "strict",
 ]
+
+_HOMES = {
+    "accelerate": "nn._accelerate",
+    "restore": "nn._accelerate",
+    "report": "nn._report",
+    "capture": "_capture",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that users of the ops alone never import PyG.
     if name in ("ops", "nn", "loader", "models", "compat"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name in ("accelerate", "restore"):
-        return getattr(importlib.import_module(f"{__name__}.nn._accelerate"), name)
-    if name == "capture":
-        return importlib.import_module(f"{__name__}._capture").capture
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,7 +17,7 @@ from gnnlayers._backend.checks import (
 )
 from gnnlayers._backend.core import MOST_ROWS
 from gnnlayers._backend.edits import reshaped_result, shape_only, snapshot
-from gnnlayers._backend.fallback import FallbackError, FallbackWarning, fall_back, strict
+from gnnlayers._backend.fallback import FallbackError, FallbackWarning, fall_back, strict, unasked
 from gnnlayers._backend.fused import FusedPrimitive
 from gnnlayers._backend.modules import describe_builds, why_unserved
 from gnnlayers._backend.primitive import ByName, Needs, Primitive, primitive, runs_direct

@@ -18,10 +18,10 @@ class FallbackWarning(UserWarning):
 
 class _Mode(threading.local):
     def __init__(self) -> None:
-        self.strict = False
+        self.strict = self.unasked = False
 
 
-_mode = _Mode()
+mode = _Mode()
 _reported: set[str] = set()
 
 
@@ -32,11 +32,22 @@ def strict(enabled: bool = True) -> Iterator[None]:
     >>> with strict():
     ...     pass
     """
-    before, _mode.strict = _mode.strict, enabled
+    before, mode.strict = mode.strict, enabled
     try:
         yield
     finally:
-        _mode.strict = before
+        mode.strict = before
+
+
+@contextlib.contextmanager
+def unasked() -> Iterator[None]:
+    """For kernels that stand in for torch's ops in a user's own code. Such code runs under
+    `strict()` by itself, so their backward passes may leave the compiled path there."""
+    before, mode.unasked = mode.unasked, True
+    try:
+        yield
+    finally:
+        mode.unasked = before
 
 
 # Marked constant so that torch.compile runs it while tracing, instead of breaking the graph.
@@ -50,6 +61,6 @@ def _warn_once(who: str, reason: str) -> bool:
 
 def fall_back(who: str, reason: str) -> None:
     """Call before running anything but the kernels."""
-    if _mode.strict:
+    if mode.strict:
         raise FallbackError(f"{who} would leave the compiled path: {reason}")
     _warn_once(who, reason)

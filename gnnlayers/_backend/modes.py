@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.utils import _python_dispatch
 from torch.utils.module_tracker import ModuleTracker
 
 Built = TypeVar("Built")
@@ -23,6 +24,8 @@ has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 untracked_view = torch.ops.aten._unsafe_view.default
 below_autograd = torch._C._AutoDispatchBelowAutograd
+unobserved = _python_dispatch._disable_current_modes
+without_autocast = torch._C._DisableAutocast
 any_autocast = torch._C._is_any_autocast_enabled
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -108,6 +111,16 @@ def is_hooked(module: torch.nn.Module) -> bool:
                 if not isinstance(getattr(hook, "__self__", None), ModuleTracker):
                     return True
     return False
+
+
+def is_replayed() -> bool:
+    """Whether `capture` is recording, and nothing else. Its replays will run no Python."""
+    if is_dynamo_compiling() or not _dispatch_modes() or is_transformed():
+        return False
+    return all(
+        getattr(mode, "replays", False)
+        for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
 
 
 def is_for_speed() -> bool:

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gnnlayers._backend import modes
 from gnnlayers._backend.edits import SavedResult
-from gnnlayers._backend.fallback import fall_back
+from gnnlayers._backend.fallback import fall_back, mode, strict, unasked
 from gnnlayers._backend.modes import PLAIN, has_storage, is_lazy_zero
 from gnnlayers._backend.modules import SERVED, why_unserved
 from gnnlayers._backend.schema import Schema
@@ -177,12 +177,12 @@ class _Tracked(torch.autograd.Function):
             kept = [result.to_save(outputs[0]), *kept[1:]]
         # What `save_for_backward` and `set_materialize_grads` do, without their calls.
         ctx.to_save, ctx.materialize_grads = (*saved.values(), *kept), len(outputs) == 1
-        ctx.call = call._schema, constants, names, needs, result
+        ctx.call = call._schema, constants, names, needs, result, mode.unasked
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        schema, constants, names, needs, result = ctx.call
+        schema, constants, names, needs, result, is_unasked = ctx.call
         tensors, count = ctx.saved_tensors, len(names)
         call, outputs = schema.join(tensors[:count], constants), tensors[count:]
         if result is not None and result.is_stale():
@@ -190,7 +190,11 @@ class _Tracked(torch.autograd.Function):
         for grad in grads:
             if grad is not None and grad.layout != torch.strided:
                 grads = tuple(map(dense, grads))
-        found = call.backward(grads, needs, outputs)
+        if is_unasked:
+            with strict(False), unasked():
+                found = call.backward(grads, needs, outputs)
+        else:
+            found = call.backward(grads, needs, outputs)
         return None, *[found[name] if name in needs else None for name in names]
 
 

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gnnlayers._backend import modes
 
 aten = torch.ops.aten
-unobserved = _disable_current_modes
+unobserved = modes.unobserved
 
 READS_VALUE = "reads a tensor's value on the host"
 DATA_SHAPE = "has a shape that depends on the data"
@@ -109,6 +111,8 @@ def _is_composite(op: Op) -> bool:
 
 class Mode(TorchDispatchMode):
     """Sees the same ops with autograd and without it, and their arguments by name."""
+
+    replays = True  # for `modes.is_replayed`
 
     def on_op(self, op: Op, named: Named) -> Any:
         raise NotImplementedError

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from gnnlayers._backend import modes
 from gnnlayers._capture.arguments import Arguments
 from gnnlayers._capture.axes import Axis, Formula, length
 from gnnlayers._capture.check import live_part
@@ -44,7 +45,7 @@ class Outputs(NamedTuple):
 @contextlib.contextmanager
 def as_recorded() -> Iterator[None]:
     """A tape already has the casts of autocast and the ops of autograd."""
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), torch.no_grad(), modes.without_autocast():
         yield
 
 

@@ -10,9 +10,11 @@ from gnnlayers._primitives.by_graph import graph_norm, subtract_by_graph
 from gnnlayers._primitives.dropout import check_rate
 from gnnlayers._primitives.live_rows import LARGEST_TABLE, LiveIndex, table_sum
 from gnnlayers._primitives.matmul import (
+    MANY_ROWS,
     Factors,
     grouped_matmul,
     segment_matmul,
+    suits_segment_matmul,
     transposed_matmul,
     unsorted_matmul,
 )

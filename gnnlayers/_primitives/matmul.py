@@ -18,6 +18,8 @@ from gnnlayers._primitives.message import Epilogue, Message, Operand
 from gnnlayers._primitives.spmm import SpMM
 from gnnlayers.graph import CSR, EDGE, TARGET
 
+MANY_ROWS, _NARROW, _LEAST_ON_CPU = 1 << 14, 256, 16
+
 
 class Rows(NamedTuple):
     """Which of `size` rows each position names: by default its own, and without `csr` each once."""
@@ -255,3 +257,15 @@ def grouped_matmul(factors: list[Factors]) -> Sequence[Tensor]:
 def transposed_matmul(x: Tensor, y: Tensor, ptr: Tensor) -> Tensor:
     """Each segment's `x.T @ y`. A row of no segment enters none of them."""
     return WeightGradient([_Pair(x, y)], ptr, _OWN, _OWN, [ptr.shape[0] - 1], False).run()[0]
+
+
+def suits_segment_matmul(x: Tensor, *weights: Tensor) -> bool:
+    """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
+    GPU to its bias gradient and to leaving the tensor cores idle."""
+    # A dynamic size counts as many, so that no guard recompiles.
+    if x.dim() != 2 or (x.shape[0] < MANY_ROWS) is True:
+        return False
+    least = _LEAST_ON_CPU if x.is_cpu else 0
+    return not modes.any_autocast() and all(
+        x.dtype == w.dtype == torch.float32 and least <= max(w.shape) <= _NARROW for w in weights
+    )

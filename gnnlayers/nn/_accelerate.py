@@ -7,6 +7,7 @@ import torch
 from torch_geometric.nn import MessagePassing
 
 import gnnlayers.nn
+from gnnlayers.nn._propagate import Traced, traced
 from gnnlayers.nn._pyg import DropIn, FusedConv, change_class
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -32,17 +33,23 @@ def _why_left(module: torch.nn.Module) -> str | None:
         return "it is scripted" if known else None
     if type(module) in _OURS:
         return "its forward is replaced" if "forward" in vars(module) else None
-    if isinstance(module, DropIn):
+    if isinstance(module, DropIn | Traced):
         return None
-    if parent := next((base for base in type(module).__mro__ if base in _OURS), None):
-        if torch.nn.utils.parametrize.is_parametrized(module):
-            return "it is parametrized; accelerate it before that"
+    parent = next((base for base in type(module).__mro__ if base in _OURS), None)
+    if parent is None and not isinstance(module, MessagePassing):
+        return None
+    if torch.nn.utils.parametrize.is_parametrized(module):
+        return "it is parametrized; accelerate it before that"
+    if parent is not None and not isinstance(module, MessagePassing):
         return f"it is a subclass; derive it from gnnlayers.nn.{parent.__name__}"
-    return "gnnlayers has no such layer" if isinstance(module, MessagePassing) else None
+    return None
 
 
 def accelerate(model: Model) -> Model:
-    """Gives each PyG layer that gnnlayers has our class, in place, and returns the model.
+    """Speeds up the model's graph layers in place, and returns the model.
+
+    A layer that gnnlayers has gets our class. Any other `MessagePassing` keeps its code, and has
+    its messages fused as they are computed.
 
     The modules, their Parameters and their hooks stay the same objects, so optimizers and
     checkpoints carry on. The logger "gnnlayers" names each converted layer at level INFO, and at
@@ -62,6 +69,9 @@ def accelerate(model: Model) -> Model:
                 _log.warning("converted %s (%s), but it runs PyG's code: %s", name, kind, reason)
             else:
                 _log.info("converted %s (%s)", name, kind)
+        elif isinstance(module, MessagePassing) and not isinstance(module, DropIn | Traced):
+            module.__class__ = traced(module.__class__)
+            _log.info("took over the messages of %s (%s)", name, kind)
     return model
 
 
@@ -74,6 +84,9 @@ def restore(model: Model) -> Model:
         kind = type(module).__name__
         if type(module) in _STOCK:
             change_class(module, _STOCK[type(module)])
+            _log.info("restored %s (%s)", name, kind)
+        elif isinstance(module, Traced) and "_stock" in vars(type(module)):
+            module.__class__ = module._stock
             _log.info("restored %s (%s)", name, kind)
         elif isinstance(module, DropIn):
             _log.warning("left %s (%s): it is a subclass of a gnnlayers layer", name, kind)

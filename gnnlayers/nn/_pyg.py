@@ -15,14 +15,14 @@ from torch_geometric.nn import MessagePassing, aggr
 from gnnlayers._backend import fall_back, has_unusual_parameter, modes, why_redefined
 
 _PYG = "torch_geometric."
-_HOOKS = [
+HOOKS = [
     f"_{step}_forward_{kind}"
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 ]
 _EXPLAINERS_STATE = "_explain", "_edge_mask", "_apply_sigmoid"
-_DRIVERS = "propagate", "edge_updater"  # which call the steps, and whose code PyG generates
-_GENERATED = tuple(f"_{name}" for name in _DRIVERS)  # the ends of those modules' names
+DRIVERS = "propagate", "edge_updater"  # which call the steps, and whose code PyG generates
+_GENERATED = tuple(f"_{name}" for name in DRIVERS)  # the ends of those modules' names
 _STEPS = (
     "message",
     "aggregate",
@@ -83,7 +83,7 @@ def _sources(kind: type) -> dict[str, str]:
                 own = inspect.getsource(base)
             except (OSError, TypeError):
                 continue  # PyG then fails likewise, and generates nothing
-            for driver in _DRIVERS:
+            for driver in DRIVERS:
                 if f"self.{driver}(" in own:
                     inherited = inherited.replace(f"{driver}_type:", "")
             sources[name] = own + inherited
@@ -176,7 +176,7 @@ def _make_plan(
         reason = f"aggr={name} is not sum, mean, min or max"
     if decomposed_layers > 1:
         reason = "decomposed_layers is above 1"
-    for driver, defined_in in zip(_DRIVERS, drivers, strict=True):
+    for driver, defined_in in zip(DRIVERS, drivers, strict=True):
         reason = reason if _has_pygs_drivers(defined_in) else f"{driver} is overridden"
     first = node_dim in (0, -2)
     linear = reduce in ("sum", "mean")
@@ -217,7 +217,7 @@ class FusedConv(DropIn):
     def _why_unfused(self: Any, x: Any, edge_index: Any) -> str | None:
         """Why this call has to go through PyG's `propagate`, for a reason that no plan can know."""
         state, own = self.__dict__, type(self)
-        for name in _HOOKS:
+        for name in HOOKS:
             if state.get(name, True):
                 return "a message passing hook is registered" if name in state else _renamed(name)
         if state.get("_explain", True):

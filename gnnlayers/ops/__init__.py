@@ -4,6 +4,7 @@ from gnnlayers.ops.attention import dot_attention, gat_attention, gatv2_attentio
 from gnnlayers.ops.csr import csrmask, csrmm, csrsum
 from gnnlayers.ops.matmul import gather_mm, grouped_matmul, segment_matmul
 from gnnlayers.ops.messages import gsddmm, gspmm
+from gnnlayers.ops.propagate import propagate
 from gnnlayers.ops.relational import generalized_rspmm, rspmm
 from gnnlayers.ops.sampled import sampled_add, sampled_div, sampled_mul, sampled_sub
 from gnnlayers.ops.sampling import Sample, check_fan_outs, sample_neighbors
@@ -29,6 +30,7 @@ __all__ = [
     "gspmm",
     "index_sort",
     "masked_matmul",
+    "propagate",
     "rspmm",
     "sample_neighbors",
     "sampled_add",

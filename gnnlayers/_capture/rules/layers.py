@@ -15,7 +15,8 @@ from gnnlayers.graph import BuildCSR
 @rule(
     """native_layer_norm _fused_rms_norm _thnn_fused_gru_cell _thnn_fused_lstm_cell
     gnnlayers.spmm gnnlayers.sddmm gnnlayers.edge_softmax gnnlayers.edge_softmax_backward
-    gnnlayers.layer_norm gnnlayers.graph_norm gnnlayers.graph_norm_backward""",
+    gnnlayers.edge_program gnnlayers.layer_norm
+    gnnlayers.graph_norm gnnlayers.graph_norm_backward""",
     sized="adj_sizes call_adj_sizes",
 )
 def unchanged(call: PaddedCall) -> Any:

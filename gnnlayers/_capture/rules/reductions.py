@@ -10,10 +10,10 @@ from gnnlayers._backend import FLOATS, accumulator
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers._capture.rules.elementwise import pointwise
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
-from gnnlayers._primitives import Factors, segment_matmul, table_sum, transposed_matmul
+from gnnlayers._primitives import MANY_ROWS, Factors, segment_matmul, table_sum, transposed_matmul
 
 _NONE, _MEAN, _SUM = range(3)  # a loss's reductions
-MANY_ROWS, _NARROW = 1 << 14, 256
+_NARROW = 256
 
 
 def _dims(call: PaddedCall) -> list[int]:

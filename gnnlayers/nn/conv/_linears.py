@@ -7,24 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gnnlayers._backend import check_factor, modes, snapshot
-from gnnlayers._primitives import Factors, grouped_matmul
+from gnnlayers._backend import check_factor, snapshot
+from gnnlayers._primitives import Factors, grouped_matmul, suits_segment_matmul
 from gnnlayers.nn._children import unhooked_parameters
 from gnnlayers.nn._pyg import Plan
-
-_MANY_ROWS, _NARROW, _LEAST_ON_CPU = 1 << 14, 256, 16
-
-
-def suits_segment_matmul(x: Tensor, *weights: Tensor) -> bool:
-    """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
-    GPU to its bias gradient and to leaving the tensor cores idle."""
-    # A dynamic size counts as many, so that no guard recompiles.
-    if x.dim() != 2 or (x.shape[0] < _MANY_ROWS) is True:
-        return False
-    least = _LEAST_ON_CPU if x.is_cpu else 0
-    return not modes.any_autocast() and all(
-        x.dtype == w.dtype == torch.float32 and least <= max(w.shape) <= _NARROW for w in weights
-    )
 
 
 def check_input(x: Tensor, weight: Tensor) -> None:

@@ -9,12 +9,20 @@ from torch.nn import functional
 
 from gnnlayers import _primitives
 from gnnlayers._backend import autocast, dense, modes, snapshot
-from gnnlayers._primitives import Epilogue, Factors, Message, Operand, aggregate, spmm
+from gnnlayers._primitives import (
+    Epilogue,
+    Factors,
+    Message,
+    Operand,
+    aggregate,
+    spmm,
+    suits_segment_matmul,
+)
 from gnnlayers.graph import CSR, SOURCE, Graph
 from gnnlayers.nn._adjacency import for_pyg
 from gnnlayers.nn._children import unhooked_parameters
 from gnnlayers.nn._pyg import Plan
-from gnnlayers.nn.conv._linears import check_input, suits_segment_matmul
+from gnnlayers.nn.conv._linears import check_input
 from gnnlayers.nn.conv._neighbor_conv import NeighborConv, Pair, Size, as_pair, checked_weight
 
 __all__ = ["SAGEConv"]

@@ -1,0 +1,285 @@
+"""Runs a program on a GPU: writes its functor for csrc/cuda/edge_program.cuh, and launches that.
+
+It takes one pass over the edges for each role that an output is reduced onto.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gnnlayers._compiler import nvrtc
+from gnnlayers._compiler.formula import FUNCTIONS, inputs, steps
+from gnnlayers._compiler.program import SHARED, Output, from_text
+from gnnlayers.graph import CSR, EDGE, SOURCE, TARGET, work_length
+
+_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "uint8_t",
+}
+_MERGES = {
+    "sum": ("0", "a + b"),
+    "max": ("-INFINITY", "most(a, b)"),
+    "min": ("INFINITY", "least(a, b)"),
+}
+_BLOCK, _WIDE, _WARP_BITS, _CACHE_LINE_BITS, _MOST_TILES = 128, 4, 5, 3, 65535
+
+_SOURCE = """#include "cuda/edge_program.cuh"
+using namespace gnnlayers;
+using namespace gnnlayers::cuda;
+struct Program {{
+  using A = {accumulator};
+  static constexpr int kOuter = {outer}, kInner = {inner}, kWidth = {width};
+  static constexpr int kLineBits = {line_bits}, kSubwarpBits = {bits};
+  static constexpr int kInFlight = {in_flight}, kReduced = {reduced};
+  static constexpr int kNamesEdges = {names_edges}, kIndices = {indices};
+  struct Own {{ {own_fields} }};
+  struct Edge {{ {edge_fields} }};
+  static A start(int k) {{ return {starts}0; }}
+  static A merge(int k, A a, A b) {{ return {merges}0; }}
+  static void read(const Table* t, Place p, int row, Own& own) {{ {own_reads} }}
+  static void read(const Table* t, Place p, ProgramRows<Program> rows, Edge& edge) {{
+    {edge_reads}
+  }}
+  static void write(const Table* t, Place p, int row, int k, const A* sums) {{ {writes} }}
+  static void add(const Table* t, Place p, const Own& own, const Edge& edge, int id,
+                  Pack<A, kWidth>* sums) {{
+    A stored[{stored}][kWidth] = {{}};
+    if (id >= 0) {{
+#pragma unroll
+      for (int v = 0; v < kWidth; ++v) {{
+        {body}
+      }}
+      {stores}
+    }}
+    {inner_sums}
+  }}
+}};
+GNN_PROGRAM_KERNEL(chunks, Program, false, {tables})
+GNN_PROGRAM_KERNEL(merge, Program, true, {tables})
+"""
+
+
+class Read(NamedTuple):
+    """How a pass reads an operand. `by` is a role of the pass's CSR, so TARGET is its own row."""
+
+    number: int
+    by: int
+    dtype: torch.dtype
+    has_inner: bool
+
+
+class Lanes(NamedTuple):
+    outer: int
+    inner: int
+    width: int  # the columns of a lane
+    line_bits: int
+    bits: int  # of a sub-warp
+
+    @property
+    def lines(self) -> int:
+        return self.outer * -(-self.inner // (self.width << self.line_bits))
+
+    @property
+    def tiles(self) -> int:
+        return -(-(self.lines << self.line_bits) >> self.bits)
+
+
+def _literal(text: str) -> str:
+    value = float(text)
+    return (
+        f"A({value.hex()})"
+        if math.isfinite(value)
+        else f"A({text.replace('inf', 'INFINITY').replace('nan', 'INFINITY * 0')})"
+    )
+
+
+def _body(reads: Sequence[Read], outputs: Sequence[Output]) -> Iterator[str]:
+    order, of_input = (
+        steps(output.formula for output in outputs),
+        {read.number: read for read in reads},
+    )
+    name = {step: f"s{number}" for number, step in enumerate(order)}
+    for step in order:
+        if step[0] == "input":
+            read = of_input[step[1]]
+            holder = "own" if read.by in (TARGET, SHARED) else "edge"
+            value = f"{holder}.t{read.number}.at[{'v' if read.has_inner else 0}]"
+        elif step[0] == "number":
+            value = _literal(step[1])
+        else:
+            value = FUNCTIONS[step[0]].in_cuda.format(*[name[a] for a in step.arguments])
+        yield f"const A {name[step]} = {value};"
+    reduced = [output for output in outputs if output.onto != EDGE]
+    for k, output in enumerate(reduced):
+        yield f"sums[{k}].at[v] = merge({k}, sums[{k}].at[v], {name[output.formula]});"
+    for k, output in enumerate(outputs[len(reduced) :]):
+        yield f"stored[{k}][{'0] +' if output.reduce else 'v] '}= {name[output.formula]};"
+
+
+@functools.lru_cache(1024)
+def source_of(
+    reads: tuple[Read, ...], outputs: tuple[Output, ...], lanes: Lanes, dtype: torch.dtype
+) -> str:
+    """Its tables are the `reads`, and then the `outputs`, of which the reduced ones come first."""
+    fields: dict[str, list[str]] = {"own": [], "edge": []}
+    loads: dict[str, list[str]] = {"own": [], "edge": []}
+    for table, (number, by, kind, has_inner) in enumerate(reads):
+        holder = "own" if by in (TARGET, SHARED) else "edge"
+        row = {TARGET: "row", SHARED: "0", EDGE: "rows.edge"}.get(by, f"rows.ends[{by - SOURCE}]")
+        pack = f"{_TYPES[kind]}, {'kWidth' if has_inner else 1}"
+        fields[holder].append(f"Pack<{pack}> t{number};")
+        loads[holder].append(
+            f"{holder}.t{number} = at<{pack}>(t[{table}], {row}, p, {int(has_inner)});"
+        )
+    reduced = sum(output.onto != EDGE for output in outputs)
+    writes, stores, inner_sums = [], [], []
+    for k, output in enumerate(outputs):
+        store, own = (
+            f"store<{_TYPES[output.dtype]}, kWidth>(t[{len(reads) + k}]",
+            f"stored[{k - reduced}]",
+        )
+        if output.onto != EDGE:
+            writes.append(f"if (k == {k}) {store}, row, p, sums);")
+        elif output.reduce:
+            inner_sums.append(f"store_sum<Program>(t[{len(reads) + k}], id, p, id >= 0, {own}[0]);")
+        else:
+            stores.append(f"{store}, id, p, {own});")
+    merges = [_MERGES[output.reduce] for output in outputs[:reduced]]
+    wide_reads = sum(read.has_inner and read.by not in (TARGET, SHARED) for read in reads)
+    body = [*_body(reads, outputs)]
+    return _SOURCE.format(
+        **lanes._asdict(),
+        accumulator=_TYPES[dtype],
+        # Rows in flight hide their latency, and cost registers and time to compile.
+        in_flight=4 if wide_reads <= 1 and len(body) <= 16 else 2,
+        reduced=reduced,
+        stored=max(len(outputs) - reduced, 1),
+        names_edges=int(reduced < len(outputs) or any(read.by == EDGE for read in reads)),
+        indices=sum({1 << read.by - SOURCE for read in reads if SOURCE <= read.by < SHARED}),
+        starts="".join(f"k == {k} ? A({start}) : " for k, (start, _) in enumerate(merges)),
+        merges="".join(f"k == {k} ? {merge} : " for k, (_, merge) in enumerate(merges)),
+        own_fields=" ".join(fields["own"]),
+        edge_fields=" ".join(fields["edge"]),
+        own_reads=" ".join(loads["own"]),
+        edge_reads=" ".join(loads["edge"]),
+        writes=" ".join(writes),
+        body="\n        ".join(body),
+        stores=" ".join(stores),
+        inner_sums=" ".join(inner_sums),
+        tables=len(reads) + len(outputs),
+    )
+
+
+def _table(tensor: Tensor) -> list[int]:
+    rows, outer, _ = tensor.shape
+    return [tensor.data_ptr(), tensor.stride(0) * (rows > 1), tensor.stride(1) * (outer > 1)]
+
+
+def _has_inner(tensor: Tensor) -> bool:
+    return tensor.shape[2] > 1 and tensor.stride(2) != 0
+
+
+def _readable(tensor: Tensor, width: int) -> Tensor:
+    address, *strides = _table(tensor)
+    is_aligned = address % min(width * tensor.itemsize, 16) == 0 and not any(
+        s % width for s in strides
+    )
+    if not _has_inner(tensor) or (tensor.stride(2) == 1 and is_aligned):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _bits(count: int) -> int:
+    return min((count - 1).bit_length(), _WARP_BITS)
+
+
+def lanes_of(shape: Sequence[int], narrows: bool) -> Lanes:
+    """A sub-warp that `narrows` to a cache line keeps its tile of the gathered rows in L2."""
+    outer, inner = shape
+    width = 1 if inner % _WIDE else _WIDE
+    line_bits = _bits(inner // width)
+    bits = max(min(_bits(outer << line_bits), _CACHE_LINE_BITS if narrows else _WARP_BITS), 2)
+    return Lanes(outer, inner, width, min(line_bits, bits), bits)
+
+
+class Pass(NamedTuple):
+    onto: int
+    numbers: list[int]  # of its outputs
+    reads: tuple[Read, ...]
+    lanes: Lanes
+    source: str
+
+
+def passes(
+    text: str, operands: list[Tensor], shape: Sequence[int], cache_bytes: int
+) -> Iterator[Pass]:
+    program = from_text(text)
+    stored = [k for k, output in enumerate(program.outputs) if output.onto == EDGE]
+    for onto in sorted({output.onto for output in program.outputs} - {EDGE}) or [TARGET]:
+        numbers = [k for k, output in enumerate(program.outputs) if output.onto == onto] + stored
+        outputs, stored = tuple(program.outputs[k] for k in numbers), []
+        swap = {onto: TARGET, TARGET: onto}
+        reads = tuple(
+            Read(
+                k,
+                swap.get(program.by[k], program.by[k]),
+                operands[k].dtype,
+                _has_inner(operands[k]),
+            )
+            for k in inputs(output.formula for output in outputs)
+        )
+        gathered = sum(operands[r.number].nbytes for r in reads if SOURCE <= r.by < SHARED)
+        # An edge's own row is read whole, since no other edge would find its rest in the cache.
+        streams = outputs[-1].onto == EDGE or any(r.by == EDGE and r.has_inner for r in reads)
+        lanes = lanes_of(shape, gathered > cache_bytes // 2 and not streams)
+        if lanes.tiles > _MOST_TILES:
+            raise nvrtc.CompileError("its rows are too wide")
+        yield Pass(onto, numbers, reads, lanes, source_of(reads, outputs, lanes, program.dtype))
+
+
+@functools.cache
+def _cache_bytes(device: int) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size
+
+
+def run(
+    text: str, adj: CSR, operands: list[Tensor], shape: Sequence[int], outs: list[Tensor]
+) -> None:
+    program, like, device = from_text(text), outs[0], outs[0].get_device()
+    operands = [_readable(operand, lanes_of(shape, False).width) for operand in operands]
+    for onto, numbers, reads, lanes, source in passes(text, operands, shape, _cache_bytes(device)):
+        led = adj.by(onto)
+        rowptr, work, _, (perm, _, *others) = led.arrays
+        rows, items = len(rowptr) - 1, work.numel() // 4
+        blocks, is_fine = (items - rows) // 2, work.numel() > work_length(rows, adj.num_edges)
+        reduced = sum(program.outputs[k].onto != EDGE for k in numbers)
+        columns = reduced * (lanes.tiles << lanes.bits) * lanes.width
+        partials = like.new_empty(2 * blocks * columns, dtype=program.dtype)
+        lines = {
+            k: like.new_empty(adj.num_edges, lanes.lines, 1, dtype=program.dtype)
+            for k in numbers
+            if program.outputs[k].reduce == "inner"
+        }
+        words = [work.data_ptr(), rows + blocks, blocks, 4 if is_fine else 8]
+        words += [
+            0 if index is None else index.data_ptr() for index in [perm, *others, None, None][:3]
+        ]
+        words += [*map(led.size, range(SOURCE, len(others) + SOURCE)), 0, 0][:2]
+        words.append(partials.data_ptr())
+        for tensor in [operands[read.number] for read in reads] + [
+            lines.get(k, outs[k]) for k in numbers
+        ]:
+            words += _table(tensor)
+        for name, count in (("chunks", rows + blocks), ("merge", blocks * bool(reduced))):
+            if count:
+                grid = -(-(count << lanes.bits) // _BLOCK), lanes.tiles
+                nvrtc.launch(source, name, device, grid, _BLOCK, words)
+        for k, parts in lines.items():
+            outs[k].copy_(parts.view(len(parts), lanes.outer, -1).sum(2, keepdim=True))

@@ -1,0 +1,137 @@
+"""Rules for the gathers that begin an expression, and for the scatters that end one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import FLOATS, modes
+from gnnlayers._compiler.expression import Leaf, Pointwise
+from gnnlayers._compiler.lazy import Lazy
+from gnnlayers._compiler.lower import reduced
+from gnnlayers._compiler.route import note, note_scatter
+from gnnlayers._compiler.rules import is_plain
+from gnnlayers._compiler.trace import Call, Trace, rule
+from gnnlayers._primitives import gather
+from gnnlayers.graph import EDGE, RELATION
+
+
+def _holds_floats(trace: Trace, tensor: Any, dim: Any) -> bool:
+    if not (is_plain(tensor) and type(dim) is int and -tensor.dim() <= dim < tensor.dim()):
+        return False
+    return (
+        tensor.dtype in FLOATS
+        and tensor.device == trace.edges.edge_index.device
+        and tensor.numel() > 0
+    )
+
+
+@rule("index_select", on_real=True)
+def index_select(trace: Trace, call: Call, input: Any, dim: Any, index: Any) -> Any:
+    edges = trace.edges
+    if not _holds_floats(trace, input, dim) or not is_plain(index) or index.dim() != 1:
+        return None
+    role, rows = edges.role_of(index), input.shape[dim]
+    # A negative index is one that only `table[index]` takes.
+    if role is None and call.name != "__getitem__" and edges.takes_relation(index, rows):
+        role = RELATION
+    if role is None or not edges.has(role, rows):
+        return None
+    trace.zeros.pop(id(input), None)
+    if dim % input.dim() == 0:
+        return trace.lazy(Pointwise.of(Leaf(input, role)))
+    note("store", "an axis before the nodes")
+    return gather(edges.csr_by(role), input.movedim(dim, 0)).movedim(0, dim).contiguous()
+
+
+@rule("__getitem__", on_real=True)
+def get_item(trace: Trace, call: Call, input: Any, index: Any) -> Any:
+    return index_select(trace, call, input, 0, index)
+
+
+@rule("embedding", on_real=True)
+def embedding(trace: Trace, call: Call, input: Any, weight: Any, **options: Any) -> Any:
+    is_lookup = not any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+    is_lookup = (
+        is_lookup and call.func is not torch.embedding and options.get("padding_idx") is None
+    )
+    return index_select(trace, call, weight, 0, input) if is_lookup else None
+
+
+class _Adopt(torch.autograd.Function):
+    """New zeros take over a sum's memory, which spares adding it to them."""
+
+    @staticmethod
+    def forward(ctx: Any, zeros: Any, total: Tensor) -> Tensor:
+        ctx.mark_dirty(zeros.set_(total))
+        return zeros
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+def _scatter(
+    trace: Trace, call: Call, out: Any, dim: Any, index: Any, src: Any, reduce: str, replaces: bool
+) -> Any:
+    """With `replaces`, a node that has edges forgets what it held."""
+    edges = trace.edges
+    if not _holds_floats(trace, out, dim) or not (isinstance(src, Lazy) or is_plain(src)):
+        return None
+    dim %= out.dim()
+    others = [(*t.shape[:dim], *t.shape[dim + 1 :], t.dtype, t.device) for t in (out, src)]
+    role = edges.role_of(index, dim if index.dim() > 1 else 0)
+    if (
+        role is None
+        or others[0] != others[1]
+        or src.shape[dim] != edges.count
+        or not edges.has(role, out.shape[dim])
+    ):
+        return None
+    if dim:
+        src = (src.as_tensor() if isinstance(src, Lazy) else src).movedim(dim, 0)
+    value = src.current() if isinstance(src, Lazy) else Pointwise.of(Leaf(src, EDGE))
+    note_scatter()
+    with modes.without_autocast():
+        total = reduced(edges, value, role, reduce)
+    total = total.movedim(0, dim) if dim else total
+    if trace.zeros.pop(id(out), None) is not None:
+        adopts = reduce == "sum" and total.is_contiguous() and modes.is_eager()
+        return (
+            total if not call.in_place else _Adopt.apply(out, total) if adopts else out.copy_(total)
+        )
+    if not replaces:
+        return out.add_(total) if call.in_place else out + total
+    has_edges = edges.csr_by(role).rowptr.diff() > 0
+    total = torch.where(has_edges.view(-1, *[1] * (out.dim() - 1 - dim)), total, out)
+    return out.copy_(total) if call.in_place else total
+
+
+@rule("scatter_add", on_real=True)
+def scatter_add(trace: Trace, call: Call, input: Any, dim: Any, index: Any, src: Any) -> Any:
+    return scatter_reduce(trace, call, input, dim, index, src, "sum")
+
+
+@rule("scatter_reduce", on_real=True)
+def scatter_reduce(
+    trace: Trace,
+    call: Call,
+    input: Any,
+    dim: Any,
+    index: Any,
+    src: Any,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Any:
+    if not (is_plain(index) and isinstance(src, Tensor) and index.shape == src.shape):
+        return None
+    if reduce == "sum" or (reduce in ("amin", "amax") and not include_self):
+        return _scatter(trace, call, input, dim, index, src, reduce[-3:], not include_self)
+    return None
+
+
+@rule("index_add", on_real=True)
+def index_add(trace: Trace, call: Call, input: Any, dim: Any, index: Any, source: Any) -> Any:
+    is_vector = is_plain(index) and index.dim() == 1
+    return _scatter(trace, call, input, dim, index, source, "sum", False) if is_vector else None

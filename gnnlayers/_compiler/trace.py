@@ -1,0 +1,195 @@
+"""Runs a user's `message` and `aggregate` on lazy tensors.
+
+A gather by `edge_index` gives a lazy tensor, torch's functions on that build an expression, and a
+scatter by `edge_index` computes it. A function without a rule gets real tensors, so the worst case
+is PyG's.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gnnlayers._backend import are_readable, modes, why_unserved
+from gnnlayers._compiler.dense import FASTER
+from gnnlayers._compiler.edges import Edges
+from gnnlayers._compiler.expression import Expression, Mapped
+from gnnlayers._compiler.lazy import Lazy, describes, with_values
+from gnnlayers._compiler.lower import NARROW
+from gnnlayers._compiler.route import note
+
+_EDITING = {
+    "__setitem__",
+    *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or")),
+}
+
+
+class Call(NamedTuple):
+    func: Any
+    name: str  # without the underscore of an edit in place
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    in_place: bool
+
+    def run(self, change: Callable[[Any], Any]) -> Any:
+        """Out of place, with each argument changed."""
+        func, kwargs = self.func, {k: change(v) for k, v in self.kwargs.items() if k != "inplace"}
+        if self.in_place and "inplace" not in self.kwargs:
+            func = getattr(Tensor, self.name, None) or getattr(torch.nn.functional, self.name)
+        return func(*map(change, self.args), **kwargs)
+
+
+class _Rule(NamedTuple):
+    apply: Callable[..., Any]
+    signature: inspect.Signature
+    on_real: bool
+
+
+_rules: dict[str, list[_Rule]] = {}
+
+
+def rule(names: str, on_real: bool = False) -> Callable[[Any], Any]:
+    """A rule takes the trace, the call, and then the torch function's own arguments. It gives the
+    result, or None to pass. With `on_real` it also sees calls that have no lazy tensor."""
+
+    def register(apply: Any) -> Any:
+        for name in names.split():
+            _rules.setdefault(name, []).append(_Rule(apply, inspect.signature(apply), on_real))
+        return apply
+
+    return register
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+@functools.cache
+def _is_torchs(func: Any) -> bool:
+    """A user's function may have a rule's name, and so has an op whose arguments are others."""
+    owners = torch, Tensor, torch.nn.functional, torch.linalg
+    return any(
+        getattr(owner, func.__name__.removeprefix("linalg_"), None) == func for owner in owners
+    )
+
+
+def why_untraceable(edge_index: Any) -> str | None:
+    if not (modes.is_eager() or modes.is_replayed()):
+        return "something else traces it"
+    is_index = type(edge_index) is Tensor and edge_index.dtype in (torch.int64, torch.int32)
+    if not (is_index and edge_index.layout == torch.strided and are_readable([edge_index])):
+        return "edge_index is no plain tensor"
+    # One edge would pass for a constant that broadcasts.
+    if edge_index.dim() != 2 or len(edge_index) != 2 or edge_index.shape[1] < 2:
+        return "edge_index is not [2, E] with at least two edges"
+    return why_unserved(edge_index.device)
+
+
+class Trace(TorchFunctionMode):
+    def __init__(self, edge_index: Tensor) -> None:
+        super().__init__()
+        self.edges, self._tracks = Edges(edge_index), torch.is_grad_enabled()
+        self._made: list[weakref.ref[Lazy]] = []
+        self.zeros: dict[int, Tensor] = {}  # by their ids; new, and as yet seen by no function
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Nothing lazy outlives it."""
+        with self:
+            result = function()
+        result = with_values(result) if self._made else result
+        self._finish()
+        return result
+
+    def _lazies(self) -> list[Lazy]:
+        return [lazy for made in self._made if (lazy := made()) is not None]
+
+    def _finish(self) -> None:
+        """What the user has kept, as on `self`, becomes a real tensor in place."""
+        kept = [(lazy, lazy.as_tensor()) for lazy in self._lazies()]
+        self._made.clear()
+        self.zeros.clear()
+        for lazy, _ in kept:
+            lazy.origin, lazy.views = None, []
+        for lazy, value in kept:
+            # If autograd holds it too, it goes on standing for its values.
+            with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
+                torch.utils.swap_tensors(lazy, value.view_as(value))
+
+    def lazy(self, expression: Expression) -> Lazy:
+        lazy = Lazy.of(self.edges, expression)
+        self._made.append(weakref.ref(lazy))
+        return lazy
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if describes(func):
+            return func(*args, **kwargs)
+        name, tensors = getattr(func, "__name__", ""), [*_tensors([*args, *kwargs.values()])]
+        lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
+        is_edit = name.endswith("_") and not name.endswith("__")
+        call = Call(
+            func,
+            name[:-1] if is_edit else name,
+            args,
+            kwargs,
+            is_edit or bool(kwargs.get("inplace")),
+        )
+        edited = [*_tensors([kwargs.get("out")] + [args[:1]] * (call.in_place or name in _EDITING))]
+        for tensor in edited:
+            self._before_edit(tensor)
+
+        # With autograd switched, this may be a custom Function, whose result has to be real.
+        applies = torch.is_grad_enabled() == self._tracks and kwargs.get("out") is None
+        if applies and all(lazy.edges is self.edges for lazy in lazies):
+            for apply, signature, on_real in _rules.get(call.name, ()):
+                fits = (lazies or on_real) and _is_torchs(func) and _binds(signature, call)
+                if fits and (result := apply(self, call, *args, **kwargs)) is not None:
+                    return result
+        for tensor in tensors:
+            self.zeros.pop(id(tensor), None)
+        if lazies:
+            if any(
+                not lazy.is_computed and math.prod(lazy.expression.tail) > NARROW for lazy in lazies
+            ):
+                is_mapped = any(isinstance(lazy.expression, Mapped) for lazy in lazies)
+                note("split" if is_mapped else "store", name)
+            args, kwargs = with_values((args, kwargs))
+        return FASTER.get(func, func)(*args, **kwargs)
+
+    def _before_edit(self, tensor: Tensor) -> None:
+        """Computes what still needs the old values."""
+        if isinstance(tensor, Lazy):
+            for each in (tensor, *([tensor.origin.base] if tensor.origin else [])):
+                each.mark_edited()
+            if not tensor.is_computed:
+                return
+            tensor = tensor.as_tensor()
+        if tensor.layout == torch.strided and id(tensor) not in self.zeros:
+            memory = tensor.untyped_storage().data_ptr()
+            indices = [
+                self.edges.edge_index,
+                *([] if self.edges.relation is None else [self.edges.relation]),
+            ]
+            for lazy in self._lazies():
+                needed = [] if lazy.is_computed else [*lazy.expression.tensors, *indices]
+                if any(each.untyped_storage().data_ptr() == memory for each in needed):
+                    lazy.as_tensor()
+
+
+def _binds(signature: inspect.Signature, call: Call) -> bool:
+    try:
+        signature.bind(None, None, *call.args, **call.kwargs)
+    except TypeError:
+        return False
+    return True

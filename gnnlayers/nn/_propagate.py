@@ -1,0 +1,135 @@
+"""Gives any `MessagePassing` layer a `propagate` that runs under the compiler's trace.
+
+PyG's own `propagate` still does the work, so the layer's arguments, flow and steps mean what they
+did. Only its gathers and scatters, and what lies between them, become something else.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gnnlayers._backend import modes, unasked
+from gnnlayers._compiler import TallOps, Trace, is_tall, note_untraced, why_untraceable
+from gnnlayers.nn._pyg import DRIVERS, HOOKS
+
+# Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
+# the kernels save. A replay runs none of it.
+LEAST_ELEMENTS = {False: 1 << 20, True: 1 << 23}
+
+
+def _width(value: Any) -> int:
+    if isinstance(value, tuple | list):
+        return max(map(_width, value), default=1)
+    return math.prod(value.shape[1:]) if isinstance(value, Tensor) and value.dim() else 1
+
+
+def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
+    """Why a call is left to PyG's gather and scatter."""
+    is_sized = isinstance(edge_index, Tensor) and edge_index.dim() and modes.is_eager()
+    if is_sized and edge_index.shape[-1] * _width(given) < LEAST_ELEMENTS[edge_index.is_cuda]:
+        return "the graph is too small to gain"
+    if layer.explain or any(vars(layer).get(name) for name in HOOKS):
+        return "a message passing hook or an explainer is at work"
+    return why_untraceable(edge_index)
+
+
+def _driver(stock: type, name: str) -> Callable[..., Any]:
+    def run(self: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+        # Looked up at each call, since PyG generates it when the first layer is made.
+        own = getattr(stock, name)
+        if torch.compiler.is_compiling():
+            return own(self, edge_index, *args, **kwargs)
+        if (reason := _why_untraced(self, edge_index, [*args, *kwargs.values()])) is not None:
+            note_untraced(reason)
+            return own(self, edge_index, *args, **kwargs)
+        with unasked():
+            return Trace(edge_index).run(lambda: own(self, edge_index, *args, **kwargs))
+
+    run.__name__ = name
+    return run
+
+
+def _forward(stock: Any) -> Callable[..., Any]:
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (modes.is_eager() and any(map(is_tall, (*args, *kwargs.values())))):
+            return stock.forward(self, *args, **kwargs)
+        with unasked(), TallOps():
+            return stock.forward(self, *args, **kwargs)
+
+    return forward
+
+
+class Traced:
+    """The second base of each class that `traced` makes."""
+
+    _stock: Any
+
+
+def _new(stock: type) -> Any:
+    """Pickles name it."""
+    return object.__new__(traced(stock))
+
+
+@contextlib.contextmanager
+def _as_stock(layer: Any) -> Any:
+    kind, layer.__class__ = type(layer), layer._stock
+    try:
+        yield
+    finally:
+        layer.__class__ = kind
+
+
+def _setstate(self: Any, state: dict[str, Any]) -> None:
+    with _as_stock(self):  # for which PyG then generates its code
+        self.__setstate__(state)
+
+
+def _set_templates(self: Any, *args: Any, **kwargs: Any) -> None:
+    with _as_stock(self):
+        self._set_jittable_templates(*args, **kwargs)
+
+
+def _setattr(self: Any, name: str, value: Any) -> None:
+    self._stock.__setattr__(self, name, value)
+    # Those two put PyG's `propagate` on the instance, and leave it there when they are done.
+    if (
+        name in ("explain", "decomposed_layers")
+        and not self.explain
+        and self.decomposed_layers == 1
+    ):
+        vars(self).pop("propagate", None)
+
+
+def _reduce_ex(self: Any, protocol: int) -> Any:
+    return _new, (self._stock,), self.__getstate__()
+
+
+def _scriptable(self: Any) -> Any:
+    twin = object.__new__(self._stock)
+    vars(twin).update(vars(self))
+    return twin
+
+
+@functools.cache
+def traced(stock: Any) -> type:
+    """A subclass of the same name. Its methods are its own, since PyG overwrites inherited ones."""
+    members = {
+        **{name: _driver(stock, name) for name in DRIVERS},
+        "forward": _forward(stock),
+        "_stock": stock,
+        "_set_jittable_templates": _set_templates,
+        "__setstate__": _setstate,
+        "__setattr__": _setattr,
+        "__reduce_ex__": _reduce_ex,
+        "__prepare_scriptable__": _scriptable,
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+        "__doc__": stock.__doc__,
+    }
+    return type(stock)(stock.__name__, (stock, Traced), members)

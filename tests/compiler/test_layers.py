@@ -1,0 +1,286 @@
+"""Users' layers keep their habits, their files and PyTorch's features."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch_geometric import nn as pyg
+from torch_geometric.explain import Explainer, GNNExplainer
+from torch_geometric.utils import scatter
+
+import gnnlayers
+from gnnlayers._compiler import Route, noting
+
+from tracing import (
+    NODES,
+    WIDTH,
+    Layer,
+    arguments,
+    assert_follows_pyg,
+    edges_with_a_hub,
+    leaf,
+    results,
+)
+
+
+def gated(s, i, j, e, _):
+    return (i + j + e).sigmoid() * s.lin(j)
+
+
+def column(*values, device):
+    return torch.tensor(values, dtype=torch.float64, device=device)[:, None]
+
+
+class Difference(pyg.MessagePassing):
+    def forward(self, x, edge_index):
+        # propagate_type: (x: PairTensor)
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return x_j - x_i
+
+
+def test_a_pair_of_features_keeps_its_order(device):
+    a, b = column(1, 2, device=device), column(10, 20, 40, device=device)
+    layer = gnnlayers.accelerate(Difference())
+    out = layer((a, b), torch.tensor([[0, 0, 1], [0, 2, 1]], device=device))
+    assert out.flatten().tolist() == [-9, -18, -39]
+    edge_index = torch.tensor([[0, 0], [0, 1]], device=device)
+    assert assert_follows_pyg(Difference(flow="target_to_source"), ((a, b[:2]), edge_index)).names
+
+
+class Pairs(pyg.MessagePassing):
+    dropout = 0.0
+
+    def forward(self, x, edge_index):
+        self.w = self.edge_updater(edge_index, x=x)
+        return self.propagate(edge_index, x=x, w=self.w)
+
+    def edge_update(self, x_i, x_j):
+        return x_j - x_i
+
+    def message(self, x_j, w):
+        self.kept = [w * x_j]
+        return F.dropout(x_j, self.dropout, self.training), self.kept[0]
+
+    def aggregate(self, inputs, index, dim_size):
+        return [
+            scatter(m, index, 0, dim_size, how)
+            for m, how in zip(inputs, ("mean", "max"), strict=True)
+        ]
+
+
+def test_tuples_edge_updates_and_kept_values(device):
+    layer, x = gnnlayers.accelerate(Pairs()), column(1, 2, 4, device=device).requires_grad_()
+    mean, most = layer(x, torch.tensor([[1, 2, 0], [2, 0, 2]], device=device))
+    assert (mean.flatten().tolist(), most.flatten().tolist()) == ([4, 0, 1.5], [12, 0, -3])
+    assert type(layer.w) is type(layer.kept[0]) is torch.Tensor
+    assert layer.w.flatten().tolist() == [-2, 3, -3]
+    assert torch.autograd.grad(layer.kept[0].sum(), x)[0].flatten().tolist() == [-6, 0, 4]
+
+
+def test_each_edge_has_its_own_draw(device):
+    layer, x = gnnlayers.accelerate(Pairs()), column(1, 0, device=device).requires_grad_()
+    layer.dropout, edge_index = 0.5, torch.tensor([[0], [1]], device=device).repeat(1, 1000)
+    total = layer(x, edge_index)[0].sum() * 1000
+    assert 850 < total < 1150
+    assert torch.autograd.grad(total, x)[0][0].item() == pytest.approx(total.item())
+    assert layer.eval()(x, edge_index)[0].sum().item() == 1
+
+
+def test_a_node_without_edges_puts_no_nan_into_a_gradient(device):
+    x, edge_index, e = arguments(device)
+    with torch.no_grad():
+        x[-1], x[-2] = torch.nan, 0
+    layer = Layer(lambda s, i, j, e, _: s.lin(j.abs().sqrt()) + s.wide(torch.cat([i, j, e], 1)))
+    assert "rewrite" in assert_follows_pyg(layer.to(device), (x, edge_index, e)).rungs
+
+
+def test_inputs_and_results_may_be_edited_afterwards(device):
+    class Residual(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = torch.nn.ModuleList(Layer(gated, aggr) for aggr in ("sum", "max"))
+
+        def forward(self, x, edge_index, e):
+            x, e = x * 1, e * 1
+            x += self.convs[0](x, edge_index, e).mul_(2)
+            e += 1
+            return x + self.convs[1](x, edge_index, e)
+
+    assert_follows_pyg(Residual().to(device), arguments(device))
+
+
+def test_an_axis_before_the_nodes(device):
+    x = leaf(3, NODES, WIDTH, device=device)
+    layer = pyg.GraphConv(WIDTH, WIDTH, "max").double().to(device)
+    assert assert_follows_pyg(layer, (x, edges_with_a_hub(device))).rungs >= {"store"}
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_types_are_as_near_as_pygs(device, half, autocast):
+    layer = Layer(lambda s, i, j, e, _: s.lin(F.silu(s.lin(i) + j * e)), "mean").to(device)
+    given, dtype = arguments(device), torch.float32 if autocast else half
+    exact = results(layer, given)
+    given = [t.detach().to(dtype).requires_grad_() if t.is_floating_point() else t for t in given]
+    with torch.autocast(device, half, enabled=autocast):
+        plain = results(layer.to(dtype), given)
+        ours = results(gnnlayers.accelerate(layer), given)
+    for own, theirs, right in zip(ours, plain, exact, strict=True):
+        assert own.dtype == theirs.dtype
+        assert (own - right).norm() <= 2 * (theirs - right).norm() + 1e-2 * right.norm()
+
+
+def test_results_repeat_bit_for_bit(device):
+    layer = gnnlayers.accelerate(Layer(gated).float().to(device))
+    given = arguments(device, dtype=torch.float32)
+    assert all(map(torch.equal, results(layer, given), results(layer, given)))
+
+
+def test_no_message_is_saved(device):
+    layer, (x, edge_index, e), sizes = Layer(gated).to(device), arguments(device), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.numel()), lambda _: None
+    ):
+        gnnlayers.accelerate(layer)(x, edge_index, e)
+    assert [size for size in sizes if size > NODES * WIDTH] == [e.numel()]
+
+
+def test_a_bad_edge_is_named(device):
+    x, edge_index, e = arguments(device)
+    edge_index[0, 5] = NODES
+    with pytest.raises(IndexError, match=r"edge_index.*must lie in \[0, 40\)"):
+        gnnlayers.accelerate(Layer(lambda s, i, j, e, _: (i + j).sin()).to(device))(
+            x, edge_index, e
+        )
+
+
+def rungs_of(layer, *given):
+    with noting(route := Route()):
+        layer(*given)
+    return route.rungs
+
+
+def test_copies_pickles_and_restore(tmp_path):
+    stock, given = pyg.ResGatedGraphConv(WIDTH, WIDTH).double(), arguments("cpu")[:2]
+    layer = gnnlayers.accelerate(copy.deepcopy(stock))
+    assert (repr(layer), [*layer.state_dict()]) == (repr(stock), [*stock.state_dict()])
+    assert isinstance(layer, pyg.ResGatedGraphConv)
+    for other in (
+        copy.deepcopy(layer),
+        pickle.loads(pickle.dumps(layer)),
+        gnnlayers.accelerate(layer),
+    ):
+        assert type(other) is type(layer)
+        assert rungs_of(other, *given) == {"generate"}
+
+    torch.save((layer, given, stock(*given)), tmp_path / "layer.pt")
+    code = "import sys, torch; f, x, y = torch.load(sys.argv[1], weights_only=False)"
+    code += "; assert torch.allclose(f(*x), y)"
+    subprocess.run([sys.executable, "-Pc", code, tmp_path / "layer.pt"], check=True)
+    assert type(gnnlayers.restore(layer)) is pyg.ResGatedGraphConv
+    assert b"gnnlayers" not in pickle.dumps(layer)
+
+
+def test_hooks_see_real_messages(device):
+    layer, seen = Layer(gated).to(device), []
+    layer.lin.register_full_backward_hook(lambda module, given, grads: (given[0] * 2,))
+    assert_follows_pyg(layer, arguments(device))
+    layer.register_message_forward_hook(lambda module, given, out: seen.append(type(out)))
+    assert not assert_follows_pyg(layer, arguments(device)).rungs
+    assert seen == [torch.Tensor] * 2
+
+
+def test_an_explanation_is_pygs_and_leaves_the_layer_fast():
+    stock, (x, edge_index, _) = pyg.GraphConv(WIDTH, 1), arguments("cpu", dtype=torch.float32)
+    ours, masks = gnnlayers.accelerate(copy.deepcopy(stock)), []
+    config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
+    for layer in stock, ours:
+        torch.manual_seed(0)
+        explainer = Explainer(layer, GNNExplainer(3), "model", config, edge_mask_type="object")
+        masks.append(explainer(x.detach(), edge_index).edge_mask)
+    torch.testing.assert_close(masks[1], masks[0])
+    assert rungs_of(ours, x, edge_index) == {"match"}
+
+
+TRANSFORMS = {
+    "compile": lambda layer, given: torch.compile(layer, backend="aot_eager", fullgraph=True),
+    "export": lambda layer, given: torch.export.export(layer, given).module(),
+    "script": lambda layer, given: torch.jit.script(layer),
+    "func": lambda layer, given: lambda x, e: torch.func.vjp(lambda x: layer(x, e), x)[0],
+    "inference": lambda layer, given: torch.inference_mode()(layer),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_other_tracers_run_under_strict(device, name, fresh_compiler):
+    stock, given = pyg.ResGatedGraphConv(WIDTH, WIDTH).double().to(device), arguments(device)[:2]
+    changed = TRANSFORMS[name](gnnlayers.accelerate(copy.deepcopy(stock)), given)
+    torch.testing.assert_close(changed(*given), stock(*given))
+    if name == "script":
+        torch.jit.save(changed, io.BytesIO())
+
+
+@pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
+def test_batched_gradients_run_under_strict():
+    stock, (x, edge_index, e) = Layer(gated), arguments("cpu")
+    upstream = torch.randn(2, NODES, WIDTH, dtype=torch.float64)
+    found, expected = (
+        torch.autograd.grad(layer(x, edge_index, e), x, upstream, is_grads_batched=True)
+        for layer in (gnnlayers.accelerate(copy.deepcopy(stock)), stock)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_small_graph_is_left_to_pyg(monkeypatch):
+    monkeypatch.undo()
+    assert not rungs_of(gnnlayers.accelerate(Layer(gated)), *arguments("cpu"))
+
+
+def test_tall_linear_maps_and_norms_agree(device):
+    class Dense(Difference):
+        def forward(self, x, edge_index):
+            return self.norm(self.lin(super().forward(x, edge_index)))
+
+    layer = Dense()
+    layer.lin, layer.norm = torch.nn.Linear(16, 16), torch.nn.LayerNorm(16)
+    given = (
+        leaf(1 << 14, 16, device=device, dtype=torch.float32),
+        torch.randint(1 << 14, (2, 50_000)),
+    )
+    out = gnnlayers.accelerate(copy.deepcopy(layer).to(device))(given[0], given[1].to(device))
+    assert [type(out.grad_fn).__name__, type(out.grad_fn.next_functions[0][0]).__name__] == [
+        "LayerNormBackward",
+        "SegmentMatmulBackward",
+    ]
+    assert_follows_pyg(layer.to(device), (given[0], given[1].to(device)), tolerance=1e-4)
+
+
+def test_a_report_names_routes_and_leaves_the_model(device, capsys):
+    layers = [
+        pyg.GCNConv(WIDTH, WIDTH),
+        pyg.EdgeConv(
+            torch.nn.Sequential(torch.nn.Linear(2 * WIDTH, WIDTH), torch.nn.BatchNorm1d(WIDTH))
+        ),
+    ]
+    model = pyg.Sequential("x, edge_index", [(layer, "x, edge_index -> x") for layer in layers]).to(
+        device
+    )
+    given, before = arguments(device, dtype=torch.float32)[:2], copy.deepcopy(model.state_dict())
+    generator = torch.get_rng_state()
+    first, second = gnnlayers.report(model, *given)
+    assert (first.route, second.route) == ("kernel", "rewrite, match, store")
+    assert second.stop.startswith("batch_norm at edge_conv.py:")
+    assert 0 <= first.difference < 1e-4
+    assert second.stop in capsys.readouterr().out
+    assert first.ours.mib < first.pyg.mib or device == "cpu"
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [type(layer) for layer in layers] == [pyg.GCNConv, pyg.EdgeConv]
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert torch.equal(generator, torch.get_rng_state())
