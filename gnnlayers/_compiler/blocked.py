@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnlayers._backend import core
 from gnnlayers._compiler.formula import FUNCTIONS, steps
 from gnnlayers._compiler.program import SHARED, from_text
 from gnnlayers.graph import CSR, EDGE, TARGET
@@ -109,6 +110,6 @@ def _add(total: Tensor, terms: Tensor, rows: Any, onto: int, reduce: str) -> Non
     if onto == EDGE:
         total[rows] = (terms.sum(2, keepdim=True) if reduce else terms).to(total.dtype)
     elif reduce == "sum":
-        total.flatten(1).index_add_(0, rows, terms.flatten(1))
+        core.add_rows(total, rows, terms)
     else:
         total.scatter_reduce_(0, rows.view(-1, 1, 1).expand_as(terms), terms, f"a{reduce}")

@@ -78,9 +78,9 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 @functools.cache
 def _is_torchs(func: Any) -> bool:
     """A user's function may have a rule's name, and so has an op whose arguments are others."""
-    owners = torch, Tensor, torch.nn.functional, torch.linalg
-    return any(
-        getattr(owner, func.__name__.removeprefix("linalg_"), None) == func for owner in owners
+    return (
+        inspect.isroutine(func)
+        and (getattr(func, "__module__", None) or "torch").split(".")[0] == "torch"
     )
 
 

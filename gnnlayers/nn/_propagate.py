@@ -19,7 +19,7 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS
 
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
-LEAST_ELEMENTS = {False: 1 << 20, True: 1 << 23}
+LEAST_ELEMENTS = {False: 1 << 22, True: 1 << 23}
 
 
 def _width(value: Any) -> int:

@@ -81,8 +81,8 @@ MESSAGES = {
     "edited": (edited, "generate"),
     "perceptron": (lambda s, i, j, e, _: s.lin((i - j + e).tanh()).tanh(), "generate split"),
     "table": (
-        lambda s, i, j, e, _: j * s.lin.weight.index_select(0, (e[:, 0] > 0).long()),
-        "match",
+        lambda s, i, j, e, _: j * torch.index_select(s.lin.weight, 0, (e[:, 0] > 0).long()).tanh(),
+        "rewrite match",
     ),
     "unknown op": (lambda s, i, j, e, _: (i + j).cumsum(1), "match store"),
     "across edges": (lambda s, i, j, e, _: j - (i * j).mean(0), "rewrite match store"),
