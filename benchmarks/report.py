@@ -121,6 +121,20 @@ def _batches(name: str) -> str:
     return _table(["Model and batch size", *names, "Speed-up"], rows)
 
 
+def _convs(name: str) -> str:
+    rows = (
+        [
+            row["layer"],
+            ", ".join(row["route"]) or "PyG's code",
+            rounded(row["ms"]),
+            rounded(row.get("pyg_ms")),
+            f"{row['pyg_ms'] / row['ms']:.1f}" if "pyg_ms" in row else "",
+        ]
+        for row in load(name)["layers"]
+    )
+    return _table(["Layer", "Route", OURS, "PyG", "Speed-up"], rows)
+
+
 def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:
     """A row for each layer, and a column for each graph."""
     layers, graphs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("layer", "graph"))
@@ -166,6 +180,7 @@ _BLOCKS: dict[str, Callable[[str], str]] = {
     "ops": partial(_cases, kind="ops"),
     "steps": _steps,
     "batches": _batches,
+    "convs": _convs,
     "sweep": _sweep,
     "growth": _growth,
 }

@@ -123,6 +123,11 @@ def is_replayed() -> bool:
     )
 
 
+def saved_tensors_hooks() -> Any:
+    """The innermost pair, as a checkpoint's; or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def is_for_speed() -> bool:
     """Eager or compiled: nobody reads which ops run, as they would in an export or a transform."""
     return not (_exports() or is_transformed()) if is_compiling() else is_eager()

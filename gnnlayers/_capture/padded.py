@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gnnlayers._capture import dispatch
 from gnnlayers._capture.axes import Axes, Axis, length
-from gnnlayers._capture.dispatch import Mode, Named, Op, aten, leaves, mapped
+from gnnlayers._capture.dispatch import Mode, Named, Op, aten, leaves, mapped, memory_of
 from gnnlayers._capture.inputs import Inputs
 from gnnlayers._capture.padding import Padding
 from gnnlayers._capture.plain import Seen, SeenCall
@@ -143,8 +143,15 @@ class Probe(_Follower):
                 return op(**named)
             if op._schema.is_mutable and not isinstance(twin.plain.result, list):
                 return twin.plain.result and dispatch.written(op, named)[0]
+            # As cuDNN's RNNs hand their weights back.
+            given = {memory_of(tensor): tensor for tensor in leaves(Tensor, named)}
             shapes = iter(twin.shapes)
-            return mapped(lambda seen: self._empty(seen, next(shapes)), Seen, twin.plain.result)
+
+            def result(seen: Seen) -> Tensor:
+                empty = self._empty(seen, next(shapes))
+                return empty if seen.memory is None else given.get(seen.memory, empty)
+
+            return mapped(result, Seen, twin.plain.result)
 
     def _follows(self, plain: Any, padded: Any, own: Any) -> bool:
         if isinstance(plain, list):

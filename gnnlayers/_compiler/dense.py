@@ -64,5 +64,12 @@ FASTER: dict[Any, Callable[..., Tensor]] = {
 class TallOps(TorchFunctionMode):
     """For the rest of a layer's `forward`, which mostly is linear maps of its nodes and edges."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks = modes.saved_tensors_hooks()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return FASTER.get(func, func)(*args, **kwargs or {})
+        # A checkpoint in the layer runs its part again without this mode, and expects the same ops.
+        if func in FASTER and modes.saved_tensors_hooks() == self._hooks:
+            func = FASTER[func]
+        return func(*args, **kwargs or {})

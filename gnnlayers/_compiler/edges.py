@@ -20,7 +20,11 @@ def _is_reached(index: Tensor, row: int | None, nodes: int) -> Tensor | None:
 class Edges:
     def __init__(self, edge_index: Tensor) -> None:
         self.edge_index, self.count = edge_index, edge_index.shape[1]
+        self.device, self._step = edge_index.device, edge_index.stride(1)
+        first, gap = edge_index.data_ptr(), edge_index.stride(0) * edge_index.itemsize
+        self._roles = {first + row * gap: role for role, row in _ROWS.items()}  # by their addresses
         self._version = None if edge_index.is_inference() else edge_index._version
+        self.hooks = modes.saved_tensors_hooks()
         self.sizes: dict[int, int] = {}  # as the first gather or scatter by each role finds them
         self.relation: Tensor | None = None
         self._built: dict[Any, CSR] = {}
@@ -30,20 +34,17 @@ class Edges:
         edges = self.edge_index
         if type(index) is not Tensor or index.dtype != edges.dtype or index.layout != torch.strided:
             return None
-        if (
-            index.dim() <= dim
-            or index.shape[dim] != self.count
-            or index.stride(dim) != edges.stride(1)
-        ):
+        role = self._roles.get(index.data_ptr())
+        if role is None or (self._version is not None and edges._version != self._version):
             return None
-        if any(index.stride(d) and index.shape[d] > 1 for d in range(index.dim()) if d != dim):
+        steps = [*zip(index.shape, index.stride(), strict=True)]
+        if steps[dim : dim + 1] != [(self.count, self._step)]:
             return None
-        if self._version is not None and edges._version != self._version:
-            return None
-        for role, row in _ROWS.items():
-            if index.data_ptr() == edges.data_ptr() + row * edges.stride(0) * edges.itemsize:
-                return role
-        return None
+        return (
+            None
+            if any(size > 1 and step for size, step in steps[:dim] + steps[dim + 1 :])
+            else role
+        )
 
     def has(self, role: int, nodes: int) -> bool:
         """Whether that end can have so many. An op that says otherwise is left to torch."""

@@ -128,16 +128,16 @@ FUNCTIONS = {
 def steps(formulas: Iterable[Formula]) -> list[Formula]:
     """Each distinct part once, behind its arguments."""
     found: dict[Formula, None] = {}
-
-    def visit(formula: Formula) -> None:
-        if formula not in found:
-            for argument in formula.arguments:
-                visit(argument)
-            found[formula] = None
-
     for formula in formulas:
-        visit(formula)
+        _visit(formula, found)
     return [*found]
+
+
+def _visit(formula: Formula, found: dict[Formula, None]) -> None:
+    if formula not in found:
+        for argument in formula.arguments:
+            _visit(argument, found)
+        found[formula] = None
 
 
 def inputs(formulas: Iterable[Formula]) -> list[Any]:

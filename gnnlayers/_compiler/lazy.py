@@ -1,5 +1,7 @@
 """The tensor that a message is written on. It has a shape and a type, and perhaps never values."""
 
+import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ _NAMES = "shape ndim dtype device layout is_cuda is_cpu is_sparse is_nested requ
 _PROPERTIES = {getattr(Tensor, name) for name in _NAMES.split()}
 
 
+@functools.lru_cache(4096)
 def describes(func: Any) -> bool:
     """Whether it asks for nothing that takes the values."""
     name = getattr(func, "__name__", "")
@@ -39,12 +42,21 @@ class Lazy(Tensor):
     value: Tensor | None = None  # once it is real
     origin: Origin | None = None
     views: "list[weakref.ref[Lazy]]"
+    # As plain attributes, since asking torch takes two calls of a `__torch_function__`.
+    shape: Any = None
+    dtype: Any = None
+    device: Any = None
 
     @staticmethod
     def of(edges: Edges, expression: Expression) -> "Lazy":
         def make() -> Lazy:
-            shape, device = (edges.count, *expression.tail), edges.edge_index.device
-            return Tensor._make_wrapper_subclass(Lazy, shape, dtype=expression.dtype, device=device)
+            shape, like = (
+                torch.Size([edges.count, *expression.tail]),
+                {"dtype": expression.dtype, "device": edges.device},
+            )
+            lazy = Tensor._make_wrapper_subclass(Lazy, shape, **like)
+            vars(lazy).update(like, shape=shape)
+            return lazy
 
         tracks = torch.is_grad_enabled()
         wanting = [tensor for tensor in expression.tensors if tracks and tensor.requires_grad]
@@ -52,6 +64,12 @@ class Lazy(Tensor):
         lazy = _defer(make, edges, expression, *wanting) if is_tracked else make()
         lazy.edges, lazy.expression, lazy.tracks, lazy.views = edges, expression, tracks, []
         return lazy
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: Any = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,12 +98,20 @@ class Lazy(Tensor):
     def as_tensor(self) -> Tensor:
         """A view's is a view of its base's, so that an edit of one shows in the other."""
         if self.value is None:
-            with torch.set_grad_enabled(self.tracks), modes.without_autocast():
+            with torch.set_grad_enabled(self.tracks), modes.without_autocast(), self._hooks():
                 if self.origin is not None:
                     self.value = self.origin.view(self.origin.base.as_tensor())
                 else:
                     self.value = stored(self.edges, self.expression)
         return self.value
+
+    def _hooks(self) -> Any:
+        """A checkpoint that is given it must not count the tensors that computing it saves."""
+        if modes.saved_tensors_hooks() == self.edges.hooks:
+            return contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(
+            *self.edges.hooks or (Tensor.detach, lambda t: t)
+        )
 
     @property
     def is_computed(self) -> bool:
@@ -109,7 +135,12 @@ class Lazy(Tensor):
 
 
 def with_values(tree: Any) -> Any:
-    return tree_map_only(Lazy, Lazy.as_tensor, tree)
+    """One that it misses, in some other container, goes on standing for its values."""
+    if isinstance(tree, Tensor):
+        return tree.as_tensor() if isinstance(tree, Lazy) else tree
+    if type(tree) in (tuple, list):
+        return type(tree)(map(with_values, tree))
+    return {key: with_values(item) for key, item in tree.items()} if type(tree) is dict else tree
 
 
 class _Deferred(torch.autograd.Function):

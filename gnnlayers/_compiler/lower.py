@@ -122,6 +122,13 @@ def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
     message = _matched(value.formula, tables, shape, value.dtype)
     if message is not None and reduce == "inner":
         message = message if message.combine == "mul" and message.weight is ABSENT else None
+    # On a GPU the other combines share one kernel, which takes twice as long as a generated one.
+    if (
+        message is not None
+        and message.combine not in ("copy", "mul")
+        and edges.device.type == "cuda"
+    ):
+        message = None
     note("generate" if message is None else "match")
     if message is None:
         return primitive.run(adj, [*tables.values()], text, shape)[0].to(value.dtype)

@@ -1,10 +1,9 @@
 """Rules for the functions that compute: elementwise ones, linear maps and sums over a last axis."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from gnnlayers._compiler.hoist import mapped, node_leaf, on_nodes, safe_rows
 from gnnlayers._compiler.lazy import Lazy
 from gnnlayers._compiler.lower import NARROW, summed
 from gnnlayers._compiler.program import SHARED
-from gnnlayers._compiler.trace import Call, Trace, rule
+from gnnlayers._compiler.trace import Call, Trace, rule, takes
 from gnnlayers.graph import EDGE
 
 # Any other number is an operand, so that a new value needs no new kernel.
@@ -101,7 +100,7 @@ _COMPARISONS: dict[str, Callable[..., Formula | None]] = {
     "ne": lambda a, other: ONE - apply("eq", a, other),
 }
 _BUILDERS = {
-    name: (build, inspect.signature(build), table is _COMPARISONS)
+    name: (build, table is _COMPARISONS)
     for table in (_ARITHMETIC, _COMPARISONS)
     for names, build in table.items()
     for name in names.split()
@@ -122,6 +121,32 @@ def without_edges(trace: Trace, value: Any, axes: int = 0) -> Any:
     return value.detach()[:0] if has_edges else value
 
 
+class _Result(NamedTuple):
+    tail: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _result_of(
+    trace: Trace, call: Call, tensors: list[Tensor], axes: int, compares: bool
+) -> _Result | None:
+    """None if torch would refuse the call, which it then does with the real shapes."""
+    first, shapes = tensors[0], [tensor.shape for tensor in tensors]
+    widest = max(shapes, key=torch.Size.numel)
+    is_usual = first.dtype in FLOATS and len(widest) == axes and widest[0] == trace.edges.count
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        is_usual = is_usual and (tensor.dtype, tensor.device) == (first.dtype, first.device)
+        is_usual = is_usual and all(
+            a in (1, b) for a, b in zip(shape[::-1], widest[::-1], strict=False)
+        )
+    if is_usual and not (compares or modes.any_autocast() or call.name in ("where", "masked_fill")):
+        return _Result(tuple(widest[1:]), first.dtype)
+    try:
+        out = call.run(lambda value: without_edges(trace, value, axes))
+    except (TypeError, RuntimeError):
+        return None
+    return _Result(tuple(out.shape[1:]), out.dtype)
+
+
 def _hoisted(trace: Trace, call: Call, tensors: list[Tensor], axes: int) -> Pointwise | None:
     """The very function on the nodes, if it reads one end and constants."""
     leaves = {id(t): node_leaf(trace.edges, t.current()) for t in tensors if isinstance(t, Lazy)}
@@ -140,12 +165,12 @@ def _hoisted(trace: Trace, call: Call, tensors: list[Tensor], axes: int) -> Poin
 
 
 def _formula(
-    trace: Trace, value: Any, out: Tensor, wide: torch.dtype, parts: list[Pointwise]
+    trace: Trace, value: Any, out: _Result, wide: torch.dtype, parts: list[Pointwise]
 ) -> Any:
     if isinstance(value, Lazy):
         part = value.current()
         # What is narrower than the result would be computed again for each column.
-        fits = isinstance(part, Pointwise) and (part.leaf is not None or part.tail == out.shape[1:])
+        fits = isinstance(part, Pointwise) and (part.leaf is not None or part.tail == out.tail)
         if not (
             isinstance(part, Pointwise)
             and fits
@@ -158,17 +183,19 @@ def _formula(
     if type(value) in (int, float):
         if value in _LITERALS:
             return number(value)
-        value = torch.full((), value, dtype=wide, device=out.device)
+        value = torch.full((), value, dtype=wide, device=trace.edges.device)
     if not isinstance(value, Tensor):
         return value
-    data = value.to(out.device, value.dtype if value.dtype in (*FLOATS, torch.bool) else wide)
-    data = data[(None,) * (out.dim() - data.dim())] if data.dim() < out.dim() else data
+    data = value.to(
+        trace.edges.device, value.dtype if value.dtype in (*FLOATS, torch.bool) else wide
+    )
+    data = data[(None,) * missing] if (missing := len(out.tail) + 1 - data.dim()) else data
     return input_of(Leaf(data, SHARED if len(data) == 1 else EDGE))
 
 
 @rule(" ".join(_BUILDERS))
 def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
-    build, signature, compares = _BUILDERS[call.name]
+    build, compares = _BUILDERS[call.name]
     if call.func is Tensor.where:
         args = (*args[1:2], *args[:1], *args[2:])
     given = [*args, *kwargs.values()]
@@ -180,14 +207,12 @@ def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
         return None
     if call.in_place and (not isinstance(first, Lazy) or first.is_computed or first.has_aliases):
         return None
-    try:
-        signature.bind(*args, **kwargs)
-        out = call.run(lambda value: without_edges(trace, value, axes))
-    except (TypeError, RuntimeError):
-        return None  # torch then raises it again, with the real shapes
-    if not (compares or out.dtype in FLOATS) or any(isinstance(value, complex) for value in given):
+    if not takes(build, len(args), *kwargs) or any(isinstance(value, complex) for value in given):
         return None
-    if call.in_place and (out.dtype, out.shape[1:]) != (first.dtype, first.shape[1:]):  # type: ignore[union-attr]
+    out = _result_of(trace, call, tensors, axes, compares)
+    if out is None or not (compares or out.dtype in FLOATS):
+        return None
+    if call.in_place and out != (first.shape[1:], first.dtype):  # type: ignore[union-attr]
         return None
 
     value = None if compares else _hoisted(trace, call, tensors, axes)
@@ -202,7 +227,7 @@ def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
         ) is None:
             return None
         value = Pointwise(
-            tuple(out.shape[1:]), out.dtype, formula, 3 * sum(part.size for part in parts) // 2 + 2
+            out.tail, out.dtype, formula, 3 * sum(part.size for part in parts) // 2 + 2
         )
     if isinstance(first, Lazy) and call.in_place:
         first.expression, first.value = value, None
@@ -258,7 +283,9 @@ def linear(trace: Trace, call: Call, input: Any, weight: Any, bias: Any = None) 
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    dtype = torch.nn.functional.linear(without_edges(trace, input), weight, bias).dtype
+    dtype = input.dtype
+    if modes.any_autocast() or any((t.dtype, t.device) != (dtype, input.device) for t in constants):
+        dtype = torch.nn.functional.linear(without_edges(trace, input), weight, bias).dtype
     weight, bias, value = (
         weight.to(dtype),
         bias if bias is None else bias.to(dtype),

@@ -19,11 +19,7 @@ from gnnlayers.graph import EDGE, RELATION
 def _holds_floats(trace: Trace, tensor: Any, dim: Any) -> bool:
     if not (is_plain(tensor) and type(dim) is int and -tensor.dim() <= dim < tensor.dim()):
         return False
-    return (
-        tensor.dtype in FLOATS
-        and tensor.device == trace.edges.edge_index.device
-        and tensor.numel() > 0
-    )
+    return tensor.dtype in FLOATS and tensor.device == trace.edges.device and tensor.numel() > 0
 
 
 @rule("index_select", on_real=True)
@@ -37,7 +33,6 @@ def index_select(trace: Trace, call: Call, input: Any, dim: Any, index: Any) -> 
         role = RELATION
     if role is None or not edges.has(role, rows):
         return None
-    trace.zeros.pop(id(input), None)
     if dim % input.dim() == 0:
         return trace.lazy(Pointwise.of(Leaf(input, role)))
     note("store", "an axis before the nodes")

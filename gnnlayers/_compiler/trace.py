@@ -48,7 +48,6 @@ class Call(NamedTuple):
 
 class _Rule(NamedTuple):
     apply: Callable[..., Any]
-    signature: inspect.Signature
     on_real: bool
 
 
@@ -61,7 +60,7 @@ def rule(names: str, on_real: bool = False) -> Callable[[Any], Any]:
 
     def register(apply: Any) -> Any:
         for name in names.split():
-            _rules.setdefault(name, []).append(_Rule(apply, inspect.signature(apply), on_real))
+            _rules.setdefault(name, []).append(_Rule(apply, on_real))
         return apply
 
     return register
@@ -75,7 +74,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-@functools.cache
+@functools.lru_cache(4096)
 def _is_torchs(func: Any) -> bool:
     """A user's function may have a rule's name, and so has an op whose arguments are others."""
     return (
@@ -145,18 +144,29 @@ class Trace(TorchFunctionMode):
             kwargs,
             is_edit or bool(kwargs.get("inplace")),
         )
-        edited = [*_tensors([kwargs.get("out")] + [args[:1]] * (call.in_place or name in _EDITING))]
-        for tensor in edited:
-            self._before_edit(tensor)
+        if call.in_place or name in _EDITING or "out" in kwargs:
+            for tensor in _tensors([kwargs["out"]] if "out" in kwargs else args[:1]):
+                self._before_edit(tensor)
 
-        # With autograd switched, this may be a custom Function, whose result has to be real.
-        applies = torch.is_grad_enabled() == self._tracks and kwargs.get("out") is None
+        for tensor in tensors[call.name.startswith(("scatter", "index_add")) :]:
+            self.zeros.pop(id(tensor), None)
+
+        # A switch of either means a custom Function or a checkpoint, whose ops have to be torch's.
+        is_own = (
+            torch.is_grad_enabled() == self._tracks
+            and modes.saved_tensors_hooks() == self.edges.hooks
+        )
+        applies = is_own and kwargs.get("out") is None
         if applies and all(lazy.edges is self.edges for lazy in lazies):
-            for apply, signature, on_real in _rules.get(call.name, ()):
-                fits = (lazies or on_real) and _is_torchs(func) and _binds(signature, call)
+            for apply, on_real in _rules.get(call.name, ()):
+                fits = (
+                    (lazies or on_real)
+                    and _is_torchs(func)
+                    and takes(apply, 2 + len(args), *kwargs)
+                )
                 if fits and (result := apply(self, call, *args, **kwargs)) is not None:
                     return result
-        for tensor in tensors:
+        for tensor in tensors[:1]:
             self.zeros.pop(id(tensor), None)
         if lazies:
             if any(
@@ -165,7 +175,7 @@ class Trace(TorchFunctionMode):
                 is_mapped = any(isinstance(lazy.expression, Mapped) for lazy in lazies)
                 note("split" if is_mapped else "store", name)
             args, kwargs = with_values((args, kwargs))
-        return FASTER.get(func, func)(*args, **kwargs)
+        return (FASTER.get(func, func) if is_own else func)(*args, **kwargs)
 
     def _before_edit(self, tensor: Tensor) -> None:
         """Computes what still needs the old values."""
@@ -187,9 +197,11 @@ class Trace(TorchFunctionMode):
                     lazy.as_tensor()
 
 
-def _binds(signature: inspect.Signature, call: Call) -> bool:
+@functools.lru_cache(4096)
+def takes(function: Any, count: int, *names: str) -> bool:
+    """Whether it can be called with so many arguments, and these keywords."""
     try:
-        signature.bind(None, None, *call.args, **call.kwargs)
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
     except TypeError:
         return False
     return True

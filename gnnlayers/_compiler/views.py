@@ -200,7 +200,6 @@ def new(trace: Trace, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> A
 
 @rule("expand_as view_as")
 def shaped_as(trace: Trace, call: Call, input: Tensor, other: Tensor) -> Any:
-    trace.zeros.pop(id(input), None)
     return None if isinstance(input, Lazy) else getattr(input, call.name[:-3])(other.shape)
 
 

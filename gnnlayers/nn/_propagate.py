@@ -19,13 +19,14 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS
 
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
-LEAST_ELEMENTS = {False: 1 << 22, True: 1 << 23}
+LEAST_ELEMENTS = {False: 1 << 23, True: 1 << 26}
 
 
 def _width(value: Any) -> int:
     if isinstance(value, tuple | list):
         return max(map(_width, value), default=1)
-    return math.prod(value.shape[1:]) if isinstance(value, Tensor) and value.dim() else 1
+    is_rows = isinstance(value, Tensor) and value.is_floating_point() and value.dim()
+    return math.prod(value.shape[1:]) if is_rows else 1
 
 
 def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
@@ -39,16 +40,17 @@ def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
 
 
 def _driver(stock: type, name: str) -> Callable[..., Any]:
-    def run(self: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Looked up at each call, since PyG generates it when the first layer is made.
         own = getattr(stock, name)
         if torch.compiler.is_compiling():
-            return own(self, edge_index, *args, **kwargs)
-        if (reason := _why_untraced(self, edge_index, [*args, *kwargs.values()])) is not None:
+            return own(self, *args, **kwargs)
+        edge_index: Any = args[0] if args else kwargs.get("edge_index")
+        if (reason := _why_untraced(self, edge_index, [*args[1:], *kwargs.values()])) is not None:
             note_untraced(reason)
-            return own(self, edge_index, *args, **kwargs)
+            return own(self, *args, **kwargs)
         with unasked():
-            return Trace(edge_index).run(lambda: own(self, edge_index, *args, **kwargs))
+            return Trace(edge_index).run(lambda: own(self, *args, **kwargs))
 
     run.__name__ = name
     return run

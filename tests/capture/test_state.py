@@ -289,7 +289,7 @@ def test_a_checkpoint_is_replayed_unless_it_draws(device, dropout):
 
     @gnnlayers.capture(model, pad=True)
     def step(batch):
-        checkpoint(model, batch, use_reentrant=False).backward()
+        checkpoint(lambda _: model(batch), batch.x, use_reentrant=False).backward()
 
     with pytest.raises(gnnlayers.FallbackError, match="rewinds") if dropout else nullcontext():
         [step(batch) for batch in given]

@@ -1,6 +1,7 @@
 """Users' layers keep their habits, their files and PyTorch's features."""
 
 import copy
+import gc
 import io
 import pickle
 import subprocess
@@ -172,6 +173,7 @@ def test_copies_pickles_and_restore(tmp_path):
     layer = gnnlayers.accelerate(copy.deepcopy(stock))
     assert (repr(layer), [*layer.state_dict()]) == (repr(stock), [*stock.state_dict()])
     assert isinstance(layer, pyg.ResGatedGraphConv)
+    assert rungs_of(type(layer)(WIDTH, WIDTH).double(), *given) == {"generate"}
     for other in (
         copy.deepcopy(layer),
         pickle.loads(pickle.dumps(layer)),
@@ -275,7 +277,8 @@ def test_a_report_names_routes_and_leaves_the_model(device, capsys):
     given, before = arguments(device, dtype=torch.float32)[:2], copy.deepcopy(model.state_dict())
     generator = torch.get_rng_state()
     first, second = gnnlayers.report(model, *given)
-    assert (first.route, second.route) == ("kernel", "rewrite, match, store")
+    fused = "match, generate" if device == "cuda" else "match"
+    assert (first.route, second.route) == ("kernel", f"rewrite, {fused}, store")
     assert second.stop.startswith("batch_norm at edge_conv.py:")
     assert 0 <= first.difference < 1e-4
     assert second.stop in capsys.readouterr().out
@@ -284,3 +287,17 @@ def test_a_report_names_routes_and_leaves_the_model(device, capsys):
     assert [type(layer) for layer in layers] == [pyg.GCNConv, pyg.EdgeConv]
     assert all(parameter.grad is None for parameter in model.parameters())
     assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_a_call_leaves_no_tensor_to_the_garbage_collector():
+    layer, given = gnnlayers.accelerate(Layer(gated)), arguments("cpu")
+    results(layer, given)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        results(layer, given)
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

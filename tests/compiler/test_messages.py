@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch_geometric.utils import scatter, softmax
 
 from tracing import NODES, WIDTH, Layer, arguments, assert_follows_pyg
@@ -89,6 +90,10 @@ MESSAGES = {
     "edited view": (edited_view, None),
     "edited operand": (edited_operand, None),
     "custom function": (lambda s, i, j, e, _: Doubled.apply(i * s.lin(j)) * j, None),
+    "checkpoint": (
+        lambda s, i, j, e, _: checkpoint(s.lin, (i * j).sin(), use_reentrant=False) * j,
+        None,
+    ),
     "no autograd": (without_autograd, None),
     "dropout": (lambda s, i, j, e, _: F.dropout(i + j, 0.5) * e, "match store"),
     "masks": (
@@ -103,7 +108,9 @@ MESSAGES = {
 def test_a_message_and_its_second_derivatives(device, name):
     message, rungs = MESSAGES[name]
     route = assert_follows_pyg(Layer(message).to(device), arguments(device), order=2)
-    assert route.rungs == set(rungs.split()) if rungs else route.rungs
+    # A GPU generates some kernels that a CPU finds among its own.
+    unsure = {"match", "generate"} if device == "cuda" else set()
+    assert route.rungs | unsure == set(rungs.split()) | unsure if rungs else route.rungs
 
 
 @pytest.mark.parametrize(
