@@ -1,4 +1,4 @@
-"""A layer that gnnlayers lacks, written on its ops: PyG's AGNNConv, with no message stored."""
+"""A layer that is written on the ops alone: PyG's AGNNConv, with no message stored."""
 
 import torch
 from torch import Tensor

@@ -30,6 +30,8 @@ main_job() {
   run -m gnnlayers info | tee "$scratch/info"
   run -c '
 import gnnlayers.train.cli
+from gnnlayers._compiler import nvrtc
+assert nvrtc._headers()
 with gnnlayers.strict():
     job = ["fit", "--config=rgcn_umls", "--trainer.max_epochs=5", "--trainer.enable_progress_bar=false"]
     assert gnnlayers.train.cli.run(job)["test_mrr"] > 0.4

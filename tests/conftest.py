@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=1, help="multiplies tests/differential's cases")
+    parser.addoption("--draws", type=int, default=1, help="multiplies the random cases")
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

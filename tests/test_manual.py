@@ -14,7 +14,7 @@ PAGES = [
     "README.md",
     *(
         f"docs/{page}.md"
-        for page in ("capture", "graph", "layers", "loader", "migrating", "ops", "pyg")
+        for page in ("capture", "graph", "layers", "loader", "messages", "migrating", "ops", "pyg")
     ),
 ]
 MODULES = [

@@ -50,10 +50,8 @@ class Lazy(Tensor):
     @staticmethod
     def of(edges: Edges, expression: Expression) -> "Lazy":
         def make() -> Lazy:
-            shape, like = (
-                torch.Size([edges.count, *expression.tail]),
-                {"dtype": expression.dtype, "device": edges.device},
-            )
+            shape = torch.Size([edges.count, *expression.tail])
+            like: Any = {"dtype": expression.dtype, "device": edges.device}
             lazy = Tensor._make_wrapper_subclass(Lazy, shape, **like)
             vars(lazy).update(like, shape=shape)
             return lazy

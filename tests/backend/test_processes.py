@@ -78,11 +78,11 @@ def test_without_the_module_the_reference_runs_and_warns_once(tmp_path):
 
 def test_strict_holds_for_its_own_thread_and_context():
     seen = []
-    thread = threading.Thread(target=lambda: seen.append(fallback._mode.strict))
+    thread = threading.Thread(target=lambda: seen.append(fallback.mode.strict))
     thread.start()
     thread.join()
     with gnnlayers.strict(False):
-        seen.append(fallback._mode.strict)
+        seen.append(fallback.mode.strict)
     assert seen == [False, False]
     with pytest.raises(gnnlayers.FallbackError, match="this would leave the compiled path: why"):
         fallback.fall_back("this", "why")

@@ -218,8 +218,8 @@ def test_logs_what_it_converts_and_leaves(caplog):
     assert [name for name, layer in model.items() if is_ours(layer)] == ["plain", "std"]
     assert caplog.messages == [
         "converted plain (GCNConv)",
-        "left mine (Mine): it is a subclass; derive it from gnnlayers.nn.GCNConv",
-        "left other (GraphConv): gnnlayers has no such layer",
+        "took over the messages of mine (Mine)",
+        "took over the messages of other (GraphConv)",
         "converted std (SAGEConv), but it runs PyG's code: aggr=std is not sum, mean, min or max",
         "left normed (ParametrizedRGCNConv): it is parametrized; accelerate it before that",
         "left patched (GCNConv): its forward is replaced",
