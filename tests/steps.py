@@ -3,6 +3,9 @@
 import copy
 
 import torch
+from torch import nn
+from torch.nn import functional as F
+from torch_geometric import nn as pyg
 from torch_geometric.data import Batch, Data
 
 import gnnlayers
@@ -112,3 +115,22 @@ class Net(torch.nn.Module):
 
     def forward(self, batch):
         return self.function(self, batch)
+
+
+SCALE = 1.0
+
+
+class Model(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.conv, self.norm = pyg.GCNConv(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.head, self.dropout, self.gain = nn.Linear(WIDTH, 1), dropout, 1.0
+        self.double()
+
+    def predict(self, batch):
+        x = batch.x + self.norm(self.conv(batch.x, batch.edge_index)).relu()
+        x = F.dropout(x, self.dropout, self.training) * self.gain * SCALE
+        return self.head(pyg.global_mean_pool(x, batch.batch)).flatten()
+
+    def forward(self, batch):
+        return F.mse_loss(self.predict(batch), batch.y)

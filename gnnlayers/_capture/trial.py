@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from gnnlayers._capture import dispatch, hosts
 from gnnlayers._capture.arguments import SCALARS, Arguments, Edits
@@ -90,6 +91,9 @@ class Trial:
             self.refusal = self.refusal or Mismatch("draws random numbers in Python")
         if self.trace.finds_generator_set():
             self.refusal = Refusal("seeds or rewinds torch's generator, as a checkpoint does")
+        schedules = any(isinstance(pause.call.args[0], LRScheduler) for pause in self.pauses)
+        if schedules and self.watch.names & {"param_groups", "_last_lr", "last_epoch"}:
+            self.refusal = Refusal("both steps a scheduler and reads what that sets")
         for label in self.watch.stateful[:1]:
             self.refusal = Refusal(f"can reach {label}, which moves on with each use")
         return self.result

@@ -4,13 +4,23 @@ It is found by following names: from the step to its closure and its globals, fr
 attributes and methods, and from any other object to the attributes that the user's code mentions.
 """
 
+import argparse
 import dis
 import functools
 import itertools
 import operator
 import random
-from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, MethodType
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -26,6 +36,9 @@ from gnnlayers._capture.refusal import is_users
 # Of a longer list or dict, as a data set is, only the length is watched.
 _MOST_ITEMS = 256
 _ABSENT = object()
+_NAMESPACES = argparse.Namespace, SimpleNamespace
+_LOOKUPS = {"getattr", "vars", "__dict__", "asdict"}
+_GETTERS = {"get_last_lr": "_last_lr"}  # torch's, whose code is not followed
 _STATEFUL = Iterator, random.Random, np.random.Generator, np.random.RandomState
 _HOSTS = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
 
@@ -46,12 +59,33 @@ def _names(code: CodeType) -> tuple[set[str], set[str]]:
 
 
 def _is_same(then: Any, now: Any) -> bool:
-    return then is now or (type(then) is type(now) and type(now) in SCALARS and then == now)
+    if then is now or type(then) is not type(now):
+        return then is now
+    if type(now) in (list, tuple):
+        return len(then) == len(now) and all(map(_is_same, then, now))
+    return type(now) in SCALARS and then == now
+
+
+class _Slots:
+    """An object without a dict, as one."""
+
+    def __init__(self, owner: Any) -> None:
+        self.get = functools.partial(_attribute, owner)
+
+
+def _attribute(owner: Any, name: str, default: Any = None) -> Any:
+    return getattr(owner, name, default)
+
+
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ == "__main__" or is_users(getattr(module, "__file__", None) or "<frozen")
 
 
 class Watch:
     def __init__(self, step: Any, roots: dict[str, Any]) -> None:
         self.names = {"forward", "__call__", "message", "aggregate", "update", "edge_update"}
+        self.names |= {"__getitem__", "__getattr__"}
         self.modules: list[torch.nn.Module] = []
         self.tensors: list[Tensor] = []
         self.hosts: list[Any] = []  # the optimizers, schedulers and gradient scalers
@@ -66,6 +100,7 @@ class Watch:
         self._cells: list[CellType] = []
         self._owners: list[Any] = []  # with `_keys`, single items of dicts
         self._keys: list[str] = []
+        self._items: set[tuple[int, str]] = set()
 
         for label, root in roots.items():
             self._visit(root, label)
@@ -81,10 +116,11 @@ class Watch:
         self._objects.append(value)
         if isinstance(value, Tensor):
             self.tensors += [value] * (memory_of(value) is not None)
-        elif isinstance(value, dict | list | set | tuple):
+        elif isinstance(value, dict | list | set | tuple | deque):
             self._visit_items(value, label)
         elif isinstance(value, FunctionType):
             self._visit_function(value, is_step)
+            self._open += [(value, set())] * is_users(value.__code__.co_filename)
         elif isinstance(value, MethodType):
             self._visit(value.__func__, label, is_step)
             self._visit(value.__self__, "self")
@@ -96,7 +132,7 @@ class Watch:
         elif isinstance(value, BaseData):
             for store in value.stores:
                 self._visit(store._mapping, label)
-        elif hasattr(value, "__dict__"):
+        elif hasattr(value, "__dict__") or hasattr(type(value), "__slots__"):
             self.hosts += [value] * isinstance(value, _HOSTS)
             self._open.append((value, set()))
             for parameter in parameters_of([value]):
@@ -139,12 +175,13 @@ class Watch:
                 self._visit(value, name)
         if is_read:
             used, mentioned = _names(code)
-            self.names |= mentioned
+            self.names |= mentioned | {_GETTERS[name] for name in mentioned & _GETTERS.keys()}
             self._visit((function.__defaults__, function.__kwdefaults__), function.__name__)
             for name in used:
                 self._watch_item(function.__globals__, name, name)
 
     def _watch_item(self, owner: Any, key: str, label: str) -> None:
+        self._items.add((id(owner), key))
         self._owners.append(owner)
         self._keys.append(key)
         self._visit(owner.get(key), label)
@@ -159,16 +196,35 @@ class Watch:
             is_class = isinstance(value, type)
             for kind in value.__mro__ if is_class else type(value).__mro__:
                 for name in new & vars(kind).keys():
-                    self._visit_member(kind, name)
+                    self._visit_member(value, kind, name)
             if not (is_class or isinstance(value, torch.nn.Module) or _is_library(value)):
-                for name in new & vars(value).keys() - {"step"}:  # which a trace replaces
-                    self._watch_item(vars(value), name, f"{label}.{name}")
+                self._follow_attributes(value, new, label)
         return found
 
-    def _visit_member(self, kind: type, name: str) -> None:
-        member = vars(kind)[name]
-        if type(member) in SCALARS and not name.startswith("__"):
-            self._watch_item(vars(kind), name, f"{kind.__name__}.{name}")
+    def _follow_attributes(self, value: Any, new: set[str], label: str) -> None:
+        state, is_host = getattr(value, "__dict__", None), isinstance(value, _HOSTS)
+        if state is None:
+            return
+        if is_host:
+            new = new - {"step"}  # which a trace replaces
+        elif id(state) not in self._labels:
+            self._labels[id(state)] = label
+            self._sized.append(state)  # for an attribute that is yet to come
+        # Where names are computed, any may be read.
+        is_looked_up = isinstance(value, Mapping) or hasattr(type(value), "__getattr__")
+        is_own = isinstance(value, _NAMESPACES) or _is_users_class(type(value))
+        if not is_host and (is_looked_up or (is_own and not _LOOKUPS.isdisjoint(self.names))):
+            new = state.keys()
+        for name in new & state.keys():
+            if (id(state), name) not in self._items:
+                self._watch_item(state, name, f"{label}.{name}")
+
+    def _visit_member(self, value: Any, kind: type, name: str) -> None:
+        member, label = vars(kind)[name], f"{kind.__name__}.{name}"
+        if isinstance(member, MemberDescriptorType) and not isinstance(value, type):
+            self._watch_item(_Slots(value), name, label)
+        elif not (callable(member) or hasattr(member, "__get__") or name.startswith("__")):
+            self._watch_item(vars(kind), name, label)
         member = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if isinstance(member, FunctionType):
             self._visit(member, name)

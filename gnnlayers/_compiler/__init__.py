@@ -3,4 +3,4 @@
 from gnnlayers._compiler import rules, scatters, views
 from gnnlayers._compiler.dense import TallOps, is_tall
 from gnnlayers._compiler.route import Route, note_untraced, noting
-from gnnlayers._compiler.trace import Trace, why_untraceable
+from gnnlayers._compiler.trace import WATCHING, Trace, why_untraceable

@@ -41,6 +41,7 @@ class Lazy(Tensor):
     tracks: bool  # whether autograd was on when it was made
     value: Tensor | None = None  # once it is real
     origin: Origin | None = None
+    is_bypassed = False  # whether something was made of its expression, and not of its values
     views: "list[weakref.ref[Lazy]]"
     # As plain attributes, since asking torch takes two calls of a `__torch_function__`.
     shape: Any = None

@@ -171,12 +171,17 @@ def summed(edges: Edges, value: Pointwise) -> Tensor:
     return _fused(edges, value, EDGE, "inner").view(edges.count, *value.tail[:-1])
 
 
+def _promoted(edges: Edges, value: Expression, dtype: torch.dtype) -> Expression:
+    if value.dtype == dtype:
+        return value
+    return Pointwise.of(Leaf(stored(edges, value).to(dtype), EDGE, is_callers=False))
+
+
 def reduced(edges: Edges, value: Expression, onto: int, reduce: str) -> Tensor:
     """The sum, min or max of each node's edges, and 0 for a node without any."""
     if isinstance(value, Joined):
-        return torch.cat(
-            [reduced(edges, part, onto, reduce).to(value.dtype) for part in value.parts], -1
-        )
+        parts = [_promoted(edges, part, value.dtype) for part in value.parts]
+        return torch.cat([reduced(edges, part, onto, reduce) for part in parts], -1)
     if isinstance(value, Reshaped):
         return reduced(edges, value.of, onto, reduce).reshape(-1, *value.tail)
     if isinstance(value, Mapped) and reduce == "sum":

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gnnlayers._backend import FLOATS, modes, snapshot
+from gnnlayers._compiler.builders import BUILDERS
 from gnnlayers._compiler.expression import Leaf, Pointwise
-from gnnlayers._compiler.formula import ONE, Formula, input_of, number, where
-from gnnlayers._compiler.formula import call as apply
+from gnnlayers._compiler.formula import input_of, number
 from gnnlayers._compiler.hoist import mapped, node_leaf, on_nodes, safe_rows
 from gnnlayers._compiler.lazy import Lazy
 from gnnlayers._compiler.lower import NARROW, summed
@@ -24,89 +25,6 @@ _LITERALS = {0, 1, 2, 3, 20, -1, 0.5, -0.5}
 _MOST_STEPS, _MOST_LEAVES = 100, 8  # of an argument; a larger one is stored
 
 
-def _scaled(x: Formula, factor: Any) -> Formula:
-    return x if factor in (1, ONE) else x * factor
-
-
-def _power(x: Formula, exponent: Formula) -> Formula:
-    known = {
-        1: x,
-        2: x * x,
-        3: x * x * x,
-        -1: ONE / x,
-        0.5: apply("sqrt", x),
-        -0.5: apply("rsqrt", x),
-    }
-    return {number(power): value for power, value in known.items()}.get(exponent) or apply(
-        "pow", x, exponent
-    )
-
-
-def _clamp(x: Formula, min: Any = None, max: Any = None) -> Formula:
-    x = x if min is None else where(apply("gt", min, x), min, x)
-    return x if max is None else where(apply("gt", x, max), max, x)
-
-
-def _elu(x: Formula, alpha: Any = 1, inplace: bool = False) -> Formula:
-    return where(apply("gt", x, 0), x, _scaled(apply("expm1", _clamp(x, max=0)), alpha))
-
-
-def _softplus(x: Formula, beta: Any = ONE, threshold: Any = None) -> Formula | None:
-    return apply("softplus", x) if beta == ONE and threshold in (None, number(20)) else None
-
-
-def _gelu(x: Formula, approximate: str = "none") -> Formula | None:
-    return x * (apply("erf", x * 0.5**0.5) + 1) * 0.5 if approximate == "none" else None
-
-
-def _named(name: str) -> Callable[..., Formula]:
-    return lambda x, inplace=False: apply(name, x)
-
-
-_UNARY = "neg exp expm1 log log1p sqrt rsqrt sin cos tanh sigmoid erf abs sign relu"
-_ARITHMETIC: dict[str, Callable[..., Formula | None]] = {
-    **{name: _named(name) for name in _UNARY.split()},
-    "add": lambda a, other, *, alpha=1: a + _scaled(other, alpha),
-    "sub": lambda a, other, *, alpha=1: a - _scaled(other, alpha),
-    "__rsub__": lambda a, other: other - a,
-    "mul": lambda a, other: a * other,
-    "div true_divide": lambda a, other: a / other,
-    "__rdiv__": lambda a, other: other / a,
-    "reciprocal": lambda x: ONE / x,
-    "pow": _power,
-    "square": lambda x: x * x,
-    "addcmul": lambda a, b, c, *, value=1: a + _scaled(b * c, value),
-    "maximum": lambda a, other: apply("maximum", a, other),
-    "minimum": lambda a, other: -apply("maximum", -a, -other),
-    "clamp clip": _clamp,
-    "clamp_min": lambda x, min: _clamp(x, min),
-    "clamp_max": lambda x, max: _clamp(x, max=max),
-    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: where(
-        apply("gt", x, 0), x, x * negative_slope
-    ),
-    "silu": lambda x, inplace=False: x * apply("sigmoid", x),
-    "elu": _elu,
-    "gelu": _gelu,
-    "softplus": _softplus,
-    "masked_fill": lambda x, mask, value: where(mask, value, x),
-    "where": lambda condition, a, other: where(condition, a, other),
-}
-_COMPARISONS: dict[str, Callable[..., Formula | None]] = {
-    "gt": lambda a, other: apply("gt", a, other),
-    "ge": lambda a, other: apply("ge", a, other),
-    "lt": lambda a, other: apply("gt", other, a),
-    "le": lambda a, other: apply("ge", other, a),
-    "eq __eq__": lambda a, other: apply("eq", a, other),
-    "ne": lambda a, other: ONE - apply("eq", a, other),
-}
-_BUILDERS = {
-    name: (build, table is _COMPARISONS)
-    for table in (_ARITHMETIC, _COMPARISONS)
-    for names, build in table.items()
-    for name in names.split()
-}
-
-
 def is_plain(value: Any) -> bool:
     return type(value) in modes.PLAIN and value.layout == torch.strided and not value.is_complex()
 
@@ -115,10 +33,8 @@ def without_edges(trace: Trace, value: Any, axes: int = 0) -> Any:
     """On such stand-ins torch itself says what shape and type a result has, or what is wrong."""
     if isinstance(value, Lazy):
         return torch.empty((0, *value.shape[1:]), dtype=value.dtype, device=value.device)
-    has_edges = (
-        isinstance(value, Tensor) and value.dim() == axes > 0 and len(value) == trace.edges.count
-    )
-    return value.detach()[:0] if has_edges else value
+    has_rows = isinstance(value, Tensor) and value.dim() == axes > 0
+    return value.detach()[:0] if has_rows and len(value) == trace.edges.count else value
 
 
 class _Result(NamedTuple):
@@ -126,19 +42,16 @@ class _Result(NamedTuple):
     dtype: torch.dtype
 
 
-def _result_of(
-    trace: Trace, call: Call, tensors: list[Tensor], axes: int, compares: bool
-) -> _Result | None:
+def _result_of(trace: Trace, call: Call, tensors: list[Tensor], asks_torch: bool) -> _Result | None:
     """None if torch would refuse the call, which it then does with the real shapes."""
-    first, shapes = tensors[0], [tensor.shape for tensor in tensors]
-    widest = max(shapes, key=torch.Size.numel)
+    first, axes = tensors[0], max(tensor.dim() for tensor in tensors)
+    widest = max((tensor.shape for tensor in tensors), key=torch.Size.numel)
     is_usual = first.dtype in FLOATS and len(widest) == axes and widest[0] == trace.edges.count
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        is_usual = is_usual and (tensor.dtype, tensor.device) == (first.dtype, first.device)
-        is_usual = is_usual and all(
-            a in (1, b) for a, b in zip(shape[::-1], widest[::-1], strict=False)
-        )
-    if is_usual and not (compares or modes.any_autocast() or call.name in ("where", "masked_fill")):
+    for tensor in tensors:
+        sizes = zip(tensor.shape[::-1], widest[::-1], strict=False)
+        is_alike = (tensor.dtype, tensor.device) == (first.dtype, first.device)
+        is_usual = is_usual and is_alike and all(own in (1, size) for own, size in sizes)
+    if is_usual and not (asks_torch or modes.any_autocast()):
         return _Result(tuple(widest[1:]), first.dtype)
     try:
         out = call.run(lambda value: without_edges(trace, value, axes))
@@ -164,114 +77,127 @@ def _hoisted(trace: Trace, call: Call, tensors: list[Tensor], axes: int) -> Poin
     return on_nodes(call.run(rows), by)
 
 
-def _formula(
-    trace: Trace, value: Any, out: _Result, wide: torch.dtype, parts: list[Pointwise]
-) -> Any:
-    if isinstance(value, Lazy):
-        part = value.current()
-        # What is narrower than the result would be computed again for each column.
-        fits = isinstance(part, Pointwise) and (part.leaf is not None or part.tail == out.tail)
-        if not (
-            isinstance(part, Pointwise)
-            and fits
-            and part.size <= _MOST_STEPS
-            and len(part.leaves) <= _MOST_LEAVES
-        ):
-            part = value.computed()
-        parts.append(part)
-        return part.formula
-    if type(value) in (int, float):
+def _inlined(lazy: Lazy, out: _Result) -> Pointwise:
+    part = lazy.current()
+    if (
+        not isinstance(part, Pointwise)
+        or part.size > _MOST_STEPS
+        or len(part.leaves) > _MOST_LEAVES
+    ):
+        return lazy.computed()
+    # What is narrower than the result would be computed again for each column.
+    return part if part.leaf is not None or part.tail == out.tail else lazy.computed()
+
+
+def _constant(value: Any, out: _Result, device: torch.device, wide: torch.dtype) -> Any:
+    """A number or a real tensor as a formula. Any other argument stays what it is."""
+    if isinstance(value, Real) and not isinstance(value, bool):
         if value in _LITERALS:
-            return number(value)
-        value = torch.full((), value, dtype=wide, device=trace.edges.device)
+            return number(float(value))
+        value = torch.full((), float(value), dtype=wide, device=device)
     if not isinstance(value, Tensor):
         return value
-    data = value.to(
-        trace.edges.device, value.dtype if value.dtype in (*FLOATS, torch.bool) else wide
-    )
+    data = value.to(device, value.dtype if value.dtype in (*FLOATS, torch.bool) else wide)
     data = data[(None,) * missing] if (missing := len(out.tail) + 1 - data.dim()) else data
     return input_of(Leaf(data, SHARED if len(data) == 1 else EDGE))
 
 
-@rule(" ".join(_BUILDERS))
+def _built(trace: Trace, build: Any, args: Any, kwargs: Any, out: _Result) -> Pointwise | None:
+    given, size = [*args, *kwargs.values()], 2
+    is_double = any(getattr(each, "dtype", None) is torch.float64 for each in given)
+    wide = torch.float64 if is_double else torch.float32
+    for place, value in enumerate(given):
+        if isinstance(value, Lazy):
+            part = _inlined(value, out)
+            given[place], size = part.formula, size + 3 * part.size // 2
+        else:
+            given[place] = _constant(value, out, trace.edges.device, wide)
+    formula = build(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+    return None if formula is None else Pointwise(out.tail, out.dtype, formula, size)
+
+
+def _has_usual_arguments(call: Call, given: list[Any], axes: int) -> bool:
+    # With tensors for bounds, torch's clamp has its own rules for the gradients at a tie.
+    if is_clamp := call.name.startswith(("clamp", "clip")):
+        given = [given[0], *[bound for bound in given[1:] if bound is not None]]
+    for place, value in enumerate(given):
+        if isinstance(value, Tensor):
+            fits = value.dim() == axes if isinstance(value, Lazy) else is_plain(value)
+            if not fits or (is_clamp and place):
+                return False
+        elif not isinstance(value, Real | str):
+            return False
+    return True
+
+
+@rule(" ".join(BUILDERS))
 def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
-    build, compares = _BUILDERS[call.name]
+    build, compares = BUILDERS[call.name]
     if call.func is Tensor.where:
         args = (*args[1:2], *args[:1], *args[2:])
     given = [*args, *kwargs.values()]
     tensors = [value for value in given if isinstance(value, Tensor)]
-    axes, first = max(tensor.dim() for tensor in tensors), call.args[0] if call.args else None
-    if not all(
-        tensor.dim() == axes if isinstance(tensor, Lazy) else is_plain(tensor) for tensor in tensors
-    ):
+    axes, first = max(tensor.dim() for tensor in tensors), given[0]
+    if not (takes(build, len(args), *kwargs) and _has_usual_arguments(call, given, axes)):
         return None
     if call.in_place and (not isinstance(first, Lazy) or first.is_computed or first.has_aliases):
         return None
-    if not takes(build, len(args), *kwargs) or any(isinstance(value, complex) for value in given):
-        return None
-    out = _result_of(trace, call, tensors, axes, compares)
+    out = _result_of(trace, call, tensors, compares or call.name in ("where", "masked_fill"))
     if out is None or not (compares or out.dtype in FLOATS):
         return None
-    if call.in_place and out != (first.shape[1:], first.dtype):  # type: ignore[union-attr]
+    if call.in_place and out != (first.shape[1:], first.dtype):
         return None
 
     value = None if compares else _hoisted(trace, call, tensors, axes)
-    if value is None:
-        wide = torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
-        parts: list[Pointwise] = []
-        formulas = [_formula(trace, each, out, wide, parts) for each in given]
-        if (
-            formula := build(
-                *formulas[: len(args)], **dict(zip(kwargs, formulas[len(args) :], strict=True))
-            )
-        ) is None:
-            return None
-        value = Pointwise(
-            out.tail, out.dtype, formula, 3 * sum(part.size for part in parts) // 2 + 2
-        )
-    if isinstance(first, Lazy) and call.in_place:
-        first.expression, first.value = value, None
-    return trace.lazy(value) if not call.in_place else first
+    if (value := value or _built(trace, build, args, kwargs, out)) is None:
+        return None
+    value = value.replaced(Tensor.detach) if compares else value
+    if not call.in_place:
+        return trace.lazy(value)
+    first.expression, first.value = value, None
+    return first
 
 
 @rule("dropout alpha_dropout")
 def dropout(
-    trace: Trace,
-    call: Call,
-    input: Any,
-    p: float = 0.5,
-    training: bool = True,
-    inplace: bool = False,
+    trace: Trace, call: Call, input: Any, *, p: float, training: bool, inplace: bool
 ) -> Any:
     """One that draws is left to torch, and so takes the numbers that PyG's would."""
-    return (
-        input
-        if call.func is not torch.dropout and 0 <= p <= 1 and (p == 0 or not training)
-        else None
-    )
+    return input if 0 <= p <= 1 and (p == 0 or not training) else None
 
 
 @rule("detach")
 def detach(trace: Trace, call: Call, input: Lazy) -> Any:
-    return None if call.in_place else trace.lazy(input.current().replaced(Tensor.detach))
+    if call.in_place or input.is_computed:
+        return None
+    return trace.view(input, input.expression.replaced(Tensor.detach), Tensor.detach)
 
 
 @rule("to float double half bfloat16 type_as")
-def cast(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
+def cast(trace: Trace, call: Call, input: Any, other: Any = None, *, dtype: Any = None) -> Any:
+    out = call.run(lambda value: without_edges(trace, value))
     if not isinstance(input, Lazy):
-        return call.run(lambda value: without_edges(trace, value))
-    out, value = call.run(lambda value: without_edges(trace, value)), input.current()
-    if out.device != input.device or len(args) + len(kwargs) > 1:
-        return None
-    if out.dtype == input.dtype:
+        return out
+    if (out.device, out.dtype) == (input.device, input.dtype):
         return input
     # A cast down has to round, which a formula never does.
-    widens = out.dtype in FLOATS and out.itemsize > input.dtype.itemsize
-    return (
-        trace.lazy(replace(value, dtype=out.dtype))
-        if widens and isinstance(value, Pointwise)
-        else None
+    widens = (
+        out.device == input.device and out.dtype in FLOATS and out.itemsize > input.dtype.itemsize
     )
+    if not widens or not isinstance(value := input.current(), Pointwise):
+        return None
+    return trace.lazy(replace(value, dtype=out.dtype))
+
+
+def _dot(trace: Trace, value: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """A linear map to one number, as an attention's score is, needs no stored input."""
+    is_wide = isinstance(value, Pointwise) and math.prod(value.tail) > NARROW
+    if not is_wide or len(weight) > 1 or node_leaf(trace.edges, value):
+        return None
+    factors = input_of(Leaf(weight.view(*[1] * len(value.tail), -1), SHARED))
+    terms = replace(value, formula=value.formula * factors, dtype=weight.dtype)
+    out = summed(trace.edges, terms).unsqueeze(-1)
+    return out if bias is None else out + bias
 
 
 @rule("linear")
@@ -283,42 +209,19 @@ def linear(trace: Trace, call: Call, input: Any, weight: Any, bias: Any = None) 
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    dtype = input.dtype
+    dtype, value = input.dtype, input.current()
     if modes.any_autocast() or any((t.dtype, t.device) != (dtype, input.device) for t in constants):
         dtype = torch.nn.functional.linear(without_edges(trace, input), weight, bias).dtype
-    weight, bias, value = (
-        weight.to(dtype),
-        bias if bias is None else bias.to(dtype),
-        input.current(),
-    )
+    weight, bias = weight.to(dtype), bias if bias is None else bias.to(dtype)
     with modes.without_autocast():
-        is_wide = isinstance(value, Pointwise) and math.prod(value.tail) > NARROW
-        if (
-            isinstance(value, Pointwise)
-            and is_wide
-            and len(weight) == 1
-            and not node_leaf(trace.edges, value)
-        ):
-            factors = input_of(Leaf(weight.view(*[1] * len(value.tail), -1), SHARED))
-            out = summed(trace.edges, replace(value, formula=value.formula * factors, dtype=dtype))[
-                ..., None
-            ]
-            return out if bias is None else out + bias
-        return trace.lazy(mapped(trace.edges, value, weight, bias))
+        out = _dot(trace, value, weight, bias)
+        return trace.lazy(mapped(trace.edges, value, weight, bias)) if out is None else out
 
 
 @rule("matmul mm")
 def matmul(trace: Trace, call: Call, input: Any, other: Any) -> Any:
     is_matrix = is_plain(other) and other.dim() == 2 and (call.name == "matmul" or input.dim() == 2)
     return linear(trace, call, input, other.T) if is_matrix else None
-
-
-def _is_last(dim: Any, input: Tensor) -> bool:
-    return input.dim() > 1 and (dim if isinstance(dim, list | tuple) else [dim]) in (
-        [-1],
-        [input.dim() - 1],
-        (-1,),
-    )
 
 
 # Functions that keep rows apart unless their dim is the first; and that dim, of their arguments.
@@ -335,12 +238,8 @@ _DIM_OF = {name: dim_of for names, dim_of in _ALONG.items() for name in names.sp
 def along_a_row(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
     dim = _DIM_OF[call.name](input, *args, **kwargs)
     others = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    if (
-        not isinstance(input, Lazy)
-        or type(dim) is not int
-        or dim % input.dim() == 0
-        or not all(map(is_plain, others))
-    ):
+    keeps_rows = isinstance(input, Lazy) and type(dim) is int and dim % input.dim() != 0
+    if not (keeps_rows and all(map(is_plain, others))):
         return None
     value = _hoisted(trace, call, [input, *others], input.dim())
     return value and trace.lazy(value)
@@ -348,10 +247,10 @@ def along_a_row(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any)
 
 @rule("sum mean")
 def total(trace: Trace, call: Call, input: Lazy, dim: Any, keepdim: bool = False) -> Any:
-    value = input.current()
-    if (
-        not (_is_last(dim, input) and isinstance(value, Pointwise) and value.dtype in FLOATS)
-        or input.is_computed
+    value, dims = input.current(), [*dim] if isinstance(dim, list | tuple) else [dim]
+    is_last = input.dim() > 1 and dims in ([-1], [input.dim() - 1])
+    if input.is_computed or not (
+        is_last and isinstance(value, Pointwise) and value.dtype in FLOATS
     ):
         return None
     dtype = call.run(lambda each: without_edges(trace, each)).dtype

@@ -21,10 +21,12 @@ from gnnlayers._backend import are_readable, modes, why_unserved
 from gnnlayers._compiler.dense import FASTER
 from gnnlayers._compiler.edges import Edges
 from gnnlayers._compiler.expression import Expression, Mapped
-from gnnlayers._compiler.lazy import Lazy, describes, with_values
+from gnnlayers._compiler.lazy import Lazy, Origin, describes, with_values
 from gnnlayers._compiler.lower import NARROW
 from gnnlayers._compiler.route import note
 
+# These need a message to lie on the way to the result, as a fused one does not.
+WATCHING = {"register_hook", "retain_grad", "grad"}
 _EDITING = {
     "__setitem__",
     *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or")),
@@ -37,6 +39,19 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     in_place: bool
+
+    @staticmethod
+    def of(func: Any, args: Any, kwargs: dict[str, Any]) -> "Call":
+        name = getattr(func, "__name__", "")
+        is_edit = name.endswith("_") and not name.endswith("__")
+        in_place = is_edit or bool(kwargs.get("inplace"))
+        return Call(func, name[:-1] if is_edit else name, args, kwargs, in_place)
+
+    def edited(self) -> Iterator[Tensor]:
+        if self.name in ("batch_norm", "instance_norm"):  # which update their statistics
+            return _tensors([*self.args[1:], *self.kwargs.values()])
+        edits_first = self.in_place or self.name in _EDITING
+        return _tensors(self.args[:1] if edits_first else [self.kwargs.get("out")])
 
     def run(self, change: Callable[[Any], Any]) -> Any:
         """Out of place, with each argument changed."""
@@ -95,6 +110,17 @@ def why_untraceable(edge_index: Any) -> str | None:
     return why_unserved(edge_index.device)
 
 
+def _before_real(call: Call, lazies: list[Lazy]) -> None:
+    if call.name in WATCHING and any(lazy.is_bypassed for lazy in lazies):
+        raise RuntimeError(
+            f"{call.name} is given a message that has been fused into a later one; "
+            "call it before that message is used, or restore this layer"
+        )
+    pending = [lazy.expression for lazy in lazies if not lazy.is_computed]
+    if any(math.prod(value.tail) > NARROW for value in pending):
+        note("split" if any(isinstance(value, Mapped) for value in pending) else "store", call.name)
+
+
 class Trace(TorchFunctionMode):
     def __init__(self, edge_index: Tensor) -> None:
         super().__init__()
@@ -130,52 +156,50 @@ class Trace(TorchFunctionMode):
         self._made.append(weakref.ref(lazy))
         return lazy
 
+    def view(self, base: Lazy, expression: Expression, make: Callable[[Tensor], Tensor]) -> Lazy:
+        """`make` is how a real one would be made of its base."""
+        lazy = self.lazy(expression)
+        lazy.origin = Origin(base, make)
+        base.views.append(weakref.ref(lazy))
+        return lazy
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if describes(func):
             return func(*args, **kwargs)
-        name, tensors = getattr(func, "__name__", ""), [*_tensors([*args, *kwargs.values()])]
+        call, tensors = Call.of(func, args, kwargs), [*_tensors([*args, *kwargs.values()])]
         lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
-        is_edit = name.endswith("_") and not name.endswith("__")
-        call = Call(
-            func,
-            name[:-1] if is_edit else name,
-            args,
-            kwargs,
-            is_edit or bool(kwargs.get("inplace")),
-        )
-        if call.in_place or name in _EDITING or "out" in kwargs:
-            for tensor in _tensors([kwargs["out"]] if "out" in kwargs else args[:1]):
-                self._before_edit(tensor)
-
+        for tensor in call.edited():
+            self._before_edit(tensor)
         for tensor in tensors[call.name.startswith(("scatter", "index_add")) :]:
             self.zeros.pop(id(tensor), None)
 
         # A switch of either means a custom Function or a checkpoint, whose ops have to be torch's.
-        is_own = (
-            torch.is_grad_enabled() == self._tracks
-            and modes.saved_tensors_hooks() == self.edges.hooks
-        )
-        applies = is_own and kwargs.get("out") is None
-        if applies and all(lazy.edges is self.edges for lazy in lazies):
-            for apply, on_real in _rules.get(call.name, ()):
-                fits = (
-                    (lazies or on_real)
-                    and _is_torchs(func)
-                    and takes(apply, 2 + len(args), *kwargs)
-                )
-                if fits and (result := apply(self, call, *args, **kwargs)) is not None:
-                    return result
+        is_own = torch.is_grad_enabled() == self._tracks
+        is_own = is_own and modes.saved_tensors_hooks() == self.edges.hooks
+        if is_own and (result := self._by_rule(call, lazies)) is not None:
+            return result
         for tensor in tensors[:1]:
             self.zeros.pop(id(tensor), None)
         if lazies:
-            if any(
-                not lazy.is_computed and math.prod(lazy.expression.tail) > NARROW for lazy in lazies
-            ):
-                is_mapped = any(isinstance(lazy.expression, Mapped) for lazy in lazies)
-                note("split" if is_mapped else "store", name)
+            _before_real(call, lazies)
             args, kwargs = with_values((args, kwargs))
         return (FASTER.get(func, func) if is_own else func)(*args, **kwargs)
+
+    def _by_rule(self, call: Call, lazies: list[Lazy]) -> Any:
+        if call.kwargs.get("out") is not None or any(
+            lazy.edges is not self.edges for lazy in lazies
+        ):
+            return None
+        for apply, on_real in _rules.get(call.name, ()):
+            is_for_it = (lazies or on_real) and _is_torchs(call.func)
+            if not (is_for_it and takes(apply, 2 + len(call.args), *call.kwargs)):
+                continue
+            if (result := apply(self, call, *call.args, **call.kwargs)) is not None:
+                for lazy in lazies:
+                    lazy.is_bypassed |= not lazy.is_computed and result is not lazy
+                return result
+        return None
 
     def _before_edit(self, tensor: Tensor) -> None:
         """Computes what still needs the old values."""
@@ -187,10 +211,7 @@ class Trace(TorchFunctionMode):
             tensor = tensor.as_tensor()
         if tensor.layout == torch.strided and id(tensor) not in self.zeros:
             memory = tensor.untyped_storage().data_ptr()
-            indices = [
-                self.edges.edge_index,
-                *([] if self.edges.relation is None else [self.edges.relation]),
-            ]
+            indices = [*_tensors([self.edges.edge_index, self.edges.relation])]
             for lazy in self._lazies():
                 needed = [] if lazy.is_computed else [*lazy.expression.tensors, *indices]
                 if any(each.untyped_storage().data_ptr() == memory for each in needed):

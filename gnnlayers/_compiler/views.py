@@ -1,16 +1,16 @@
 """Rules for the functions that only arrange: views, `cat` and `stack`, and new tensors."""
 
-import weakref
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import modes
+from gnnlayers._backend import FLOATS, modes
 from gnnlayers._compiler.expression import Expression, Joined, Leaf, Pointwise, Reshaped
 from gnnlayers._compiler.formula import input_of, substituted
-from gnnlayers._compiler.lazy import Lazy, Origin
+from gnnlayers._compiler.lazy import Lazy
 from gnnlayers._compiler.rules import is_plain, without_edges
 from gnnlayers._compiler.trace import Call, Trace, rule
 from gnnlayers.graph import EDGE
@@ -120,11 +120,12 @@ def view(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any) -> Any
             values := _sliced(value, views, tails, keeps_last and _leaves_last(call, whole))
         ) is None:
             return None
-    outs = [trace.lazy(each) for each in values]
-    for k, out in enumerate(outs):
-        out.origin = Origin(input, lambda tensor, k=k: views(tensor)[k])  # type: ignore[misc]
-        input.views.append(weakref.ref(out))
+    outs = [trace.view(input, each, partial(_pick, views, k)) for k, each in enumerate(values)]
     return outs[0] if is_single else tuple(outs)
+
+
+def _pick(views: Any, number: int, tensor: Tensor) -> Tensor:
+    return views(tensor)[number]
 
 
 def _names_edges(call: Call) -> bool:
@@ -149,7 +150,8 @@ def cat(trace: Trace, call: Call, tensors: Any, dim: int = 0) -> Any:
     if first.dim() < 2 or dim % first.dim() != first.dim() - 1 or len(first) != trace.edges.count:
         return None
     for tensor in tensors:
-        is_usual = isinstance(tensor, Lazy) or (is_plain(tensor) and tensor.is_floating_point())
+        is_usual = isinstance(tensor, Lazy) or is_plain(tensor)
+        is_usual = is_usual and tensor.dtype in FLOATS and 0 not in tensor.shape
         if not is_usual or (tensor.shape[:-1], tensor.device) != (first.shape[:-1], first.device):
             return None
     values = [_expression(trace, tensor) for tensor in tensors]

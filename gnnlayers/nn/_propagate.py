@@ -6,15 +6,17 @@ did. Only its gathers and scatters, and what lies between them, become something
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.nn import MessagePassing
 
 from gnnlayers._backend import modes, unasked
-from gnnlayers._compiler import TallOps, Trace, is_tall, note_untraced, why_untraceable
+from gnnlayers._compiler import WATCHING, TallOps, Trace, is_tall, note_untraced, why_untraceable
 from gnnlayers.nn._pyg import DRIVERS, HOOKS
 
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
@@ -29,6 +31,19 @@ def _width(value: Any) -> int:
     return math.prod(value.shape[1:]) if is_rows else 1
 
 
+@functools.cache
+def _watches_gradients(stock: Any) -> bool:
+    methods = [
+        method
+        for kind in stock.__mro__[: stock.__mro__.index(MessagePassing)]
+        for method in vars(kind).values()
+    ]
+    codes = [
+        getattr(inspect.unwrap(method), "__code__", None) for method in methods if callable(method)
+    ]
+    return any(code is not None and not WATCHING.isdisjoint(code.co_names) for code in codes)
+
+
 def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
     """Why a call is left to PyG's gather and scatter."""
     is_sized = isinstance(edge_index, Tensor) and edge_index.dim() and modes.is_eager()
@@ -36,6 +51,10 @@ def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
         return "the graph is too small to gain"
     if layer.explain or any(vars(layer).get(name) for name in HOOKS):
         return "a message passing hook or an explainer is at work"
+    if any(child is not layer and modes.is_hooked(child) for child in layer.modules()):
+        return "a child has a hook, which may want a message's gradient"
+    if _watches_gradients(layer._stock):
+        return "its code takes or hooks a gradient"
     return why_untraceable(edge_index)
 
 

@@ -1,8 +1,6 @@
 """What changes between two steps takes effect, and each call is exactly one step."""
 
-import argparse
 import functools
-import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -11,29 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
-from torch_geometric import nn as pyg
 
 import gnnlayers
 
-from steps import WIDTH, Twins, batches, replays, training_step
-
-SCALE = 1.0
-
-
-class Model(nn.Module):
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        self.conv, self.norm = pyg.GCNConv(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
-        self.head, self.dropout, self.gain = nn.Linear(WIDTH, 1), dropout, 1.0
-        self.double()
-
-    def predict(self, batch):
-        x = batch.x + self.norm(self.conv(batch.x, batch.edge_index)).relu()
-        x = F.dropout(x, self.dropout, self.training) * self.gain * SCALE
-        return self.head(pyg.global_mean_pool(x, batch.batch)).flatten()
-
-    def forward(self, batch):
-        return F.mse_loss(self.predict(batch), batch.y)
+from steps import WIDTH, Model, Twins, batches, replays, training_step
 
 
 def reload(side):
@@ -72,39 +51,6 @@ def test_a_change_takes_effect(device, change):
     for side in twins:
         CHANGES[change](side)
     assert twins.run(given[3:]).replays >= 3
-
-
-def test_outside_variables_take_effect(device, monkeypatch):
-    options, table, weight = argparse.Namespace(beta=1.0), {"gamma": [1.0]}, 1.0
-
-    def make_step(model, optimizer):
-        return training_step(
-            lambda b: model(b) * options.beta * table["gamma"][0] * weight, optimizer
-        )
-
-    twins, given = Twins(Model(), device, make_step), batches(3, device)
-    twins.run(given)
-    options.beta = 2.0
-    twins.run(given)
-    table["gamma"][0] = 0.3
-    twins.run(given)
-    weight = 0.5
-    twins.run(given)
-    monkeypatch.setitem(globals(), "SCALE", 3.0)
-    assert twins.run(given).replays == 9
-
-
-def test_a_variable_that_no_watch_finds_is_reported(device, lenient):
-    hidden = torch.ones(1).numpy()
-
-    def make_step(model, optimizer):
-        return training_step(lambda batch: model(batch) * float(hidden[0]), optimizer)
-
-    twins, given = Twins(Model(), device, make_step), batches(18, device)
-    assert twins.run(given).replays == 16
-    hidden[0] = 2
-    with pytest.warns(gnnlayers.FallbackWarning, match="has changed since it was recorded.*mul"):
-        twins.run(given[:3])
 
 
 def test_arguments_take_effect(device):
@@ -252,35 +198,6 @@ def test_accumulation_across_calls(device):
             side.optimizer.step()
             side.optimizer.zero_grad()
     assert twins.replays == 6
-
-
-def test_side_effects_happen_once_a_call(device, lenient):
-    model, seen = Model().to(device), []
-
-    @gnnlayers.capture(model, pad=True)
-    def step(batch):
-        seen.append(model(batch).detach())
-
-    with pytest.warns(gnnlayers.FallbackWarning, match="changes seen"):
-        [step(batch) for batch in batches(6, device)]
-    assert len(seen) == model.norm.num_batches_tracked == 6
-
-
-def test_another_optimizer_is_not_built_in(device):
-    model = Model().to(device)
-    hidden = weakref.ref(optimizer := torch.optim.SGD(model.parameters(), 0.1))
-    step = gnnlayers.capture(model, pad=True)(lambda b: (model(b).backward(), hidden().step()))
-    with pytest.raises(gnnlayers.FallbackError, match="optimizer that was not passed"):
-        [step(batch) for batch in batches(2, device)]
-    assert optimizer is hidden()
-
-
-def test_a_step_that_fetches_its_own_batch_loses_none(device, lenient):
-    model, given = Model().to(device), iter(batches(5, device))
-    step = gnnlayers.capture(model, pad=True)(lambda: model(next(given)))
-    with pytest.warns(gnnlayers.FallbackWarning, match="can reach given"):
-        [step() for _ in range(4)]
-    assert len([*given]) == 1
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

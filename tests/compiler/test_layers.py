@@ -199,6 +199,30 @@ def test_hooks_see_real_messages(device):
     assert seen == [torch.Tensor] * 2
 
 
+class Forces(Difference):
+    def message(self, x_i, x_j):
+        offset = x_j - x_i
+        return torch.autograd.grad(offset.tanh().sum(), offset, create_graph=True)[0]
+
+
+def test_a_gradient_by_a_message_is_never_lost(device):
+    def hooked_late(s, i, j, e, _):
+        out = (product := i * j) * e
+        product.register_hook(lambda grad: grad * 0)
+        return out
+
+    given = arguments(device)
+    assert "takes or hooks a gradient" in assert_follows_pyg(Forces(), given[:2]).stop
+    with pytest.raises(RuntimeError, match="register_hook is given a message that has been fused"):
+        gnnlayers.accelerate(Layer(hooked_late).to(device))(*given)
+
+
+def test_a_statistic_is_read_before_a_norm_updates_it(device):
+    layer = Layer(lambda s, i, j, e, _: i * j - s.norm.running_mean + s.norm(e + 1))
+    layer.norm = torch.nn.BatchNorm1d(WIDTH).double()
+    assert_follows_pyg(layer.to(device), arguments(device))
+
+
 def test_an_explanation_is_pygs_and_leaves_the_layer_fast():
     stock, (x, edge_index, _) = pyg.GraphConv(WIDTH, 1), arguments("cpu", dtype=torch.float32)
     ours, masks = gnnlayers.accelerate(copy.deepcopy(stock)), []

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -94,6 +95,16 @@ MESSAGES = {
         lambda s, i, j, e, _: checkpoint(s.lin, (i * j).sin(), use_reentrant=False) * j,
         None,
     ),
+    "joined comparison": (lambda s, i, j, e, _: torch.cat([j, j > i, (i * e).float()], -1), None),
+    "joined floats": (lambda s, i, j, e, _: torch.cat([j, (i * e).float() * 2], -1), None),
+    "joined nothing": (lambda s, i, j, e, _: s.lin(torch.cat([j, e[:, :0]], -1)), None),
+    "edited detached": (lambda s, i, j, e, _: (i.detach().mul_(2) + i) * j, None),
+    "edited copy": (lambda s, i, j, e, _: i.to(copy=True).mul_(2) + i, None),
+    "bounds": (lambda s, i, j, e, _: torch.clamp(e, min=i, max=j), None),
+    "NumPy's numbers": (
+        lambda s, i, j, e, _: np.sqrt(2) / (1 + F.elu(i - j, np.float64(0.2)) ** 2),
+        "generate",
+    ),
     "no autograd": (without_autograd, None),
     "dropout": (lambda s, i, j, e, _: F.dropout(i + j, 0.5) * e, "match store"),
     "masks": (
@@ -110,7 +121,7 @@ def test_a_message_and_its_second_derivatives(device, name):
     route = assert_follows_pyg(Layer(message).to(device), arguments(device), order=2)
     # A GPU generates some kernels that a CPU finds among its own.
     unsure = {"match", "generate"} if device == "cuda" else set()
-    assert route.rungs | unsure == set(rungs.split()) | unsure if rungs else route.rungs
+    assert route.rungs | unsure == set(rungs.split()) | unsure if rungs else route.names
 
 
 @pytest.mark.parametrize(
