@@ -1,6 +1,7 @@
 """The padded buffers that a record reads, and which calls fit into them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,12 +55,11 @@ class Inputs:
         self.buffers: dict[int, Tensor] = {}
         self.aliases: dict[int, Tensor] = {}  # of the buffers, for the step to get
         self.padded = arguments.replaced(
-            lambda *at: self._make(history, *at), self._at(self.axes.capacities)
+            partial(self._make, history), self._at(self.axes.capacities)
         )
         # The step may edit a batch, as by moving it, so the probe needs its own.
-        self._arguments = Arguments(
-            *arguments.replaced(lambda n, _: arguments.tensors[n], self._sizes)
-        )
+        own = arguments.replaced(lambda number, _: arguments.tensors[number], self._sizes)
+        self._arguments = Arguments(*own)
         self.fill(arguments)
 
     def _at(self, sizes: Any) -> list[int]:

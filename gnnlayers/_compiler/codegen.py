@@ -4,7 +4,6 @@ It takes one pass over the edges for each role that an output is reduced onto.
 """
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ _MERGES = {
     "min": ("INFINITY", "least(a, b)"),
 }
 _BLOCK, _WIDE, _WARP_BITS, _CACHE_LINE_BITS, _MOST_TILES = 128, 4, 5, 3, 65535
+_CHUNK_BITS, _FINE_CHUNK_BITS = 8, 4  # as in csrc/common/csr.h
 
 _SOURCE = """#include "cuda/edge_program.cuh"
 using namespace gnnlayers;
@@ -92,19 +92,13 @@ class Lanes(NamedTuple):
 
 
 def _literal(text: str) -> str:
-    value = float(text)
-    return (
-        f"A({value.hex()})"
-        if math.isfinite(value)
-        else f"A({text.replace('inf', 'INFINITY').replace('nan', 'INFINITY * 0')})"
-    )
+    special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "INFINITY * 0"}
+    return f"A({special.get(text) or float(text).hex()})"
 
 
 def _body(reads: Sequence[Read], outputs: Sequence[Output]) -> Iterator[str]:
-    order, of_input = (
-        steps(output.formula for output in outputs),
-        {read.number: read for read in reads},
-    )
+    order = steps(output.formula for output in outputs)
+    of_input = {read.number: read for read in reads}
     name = {step: f"s{number}" for number, step in enumerate(order)}
     for step in order:
         if step[0] == "input":
@@ -141,10 +135,8 @@ def source_of(
     reduced = sum(output.onto != EDGE for output in outputs)
     writes, stores, inner_sums = [], [], []
     for k, output in enumerate(outputs):
-        store, own = (
-            f"store<{_TYPES[output.dtype]}, kWidth>(t[{len(reads) + k}]",
-            f"stored[{k - reduced}]",
-        )
+        store = f"store<{_TYPES[output.dtype]}, kWidth>(t[{len(reads) + k}]"
+        own = f"stored[{k - reduced}]"
         if output.onto != EDGE:
             writes.append(f"if (k == {k}) {store}, row, p, sums);")
         elif output.reduce:
@@ -188,9 +180,8 @@ def _has_inner(tensor: Tensor) -> bool:
 
 def _readable(tensor: Tensor, width: int) -> Tensor:
     address, *strides = _table(tensor)
-    is_aligned = address % min(width * tensor.itemsize, 16) == 0 and not any(
-        s % width for s in strides
-    )
+    is_aligned = address % min(width * tensor.itemsize, 16) == 0
+    is_aligned = is_aligned and not any(stride % width for stride in strides)
     if not _has_inner(tensor) or (tensor.stride(2) == 1 and is_aligned):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -225,16 +216,9 @@ def passes(
     for onto in sorted({output.onto for output in program.outputs} - {EDGE}) or [TARGET]:
         numbers = [k for k, output in enumerate(program.outputs) if output.onto == onto] + stored
         outputs, stored = tuple(program.outputs[k] for k in numbers), []
-        swap = {onto: TARGET, TARGET: onto}
-        reads = tuple(
-            Read(
-                k,
-                swap.get(program.by[k], program.by[k]),
-                operands[k].dtype,
-                _has_inner(operands[k]),
-            )
-            for k in inputs(output.formula for output in outputs)
-        )
+        by = [{onto: TARGET, TARGET: onto}.get(role, role) for role in program.by]
+        used = inputs(output.formula for output in outputs)
+        reads = tuple(Read(k, by[k], operands[k].dtype, _has_inner(operands[k])) for k in used)
         gathered = sum(operands[r.number].nbytes for r in reads if SOURCE <= r.by < SHARED)
         # An edge's own row is read whole, since no other edge would find its rest in the cache.
         streams = outputs[-1].onto == EDGE or any(r.by == EDGE and r.has_inner for r in reads)
@@ -249,16 +233,25 @@ def _cache_bytes(device: int) -> int:
     return torch.cuda.get_device_properties(device).L2_cache_size
 
 
+def _graph_words(adj: CSR) -> tuple[int, int, list[int]]:
+    """Its chunks, its blocks of positions, and the first fields of `ProgramArgs`."""
+    rowptr, work, _, (perm, _, *others) = adj.arrays
+    rows = len(rowptr) - 1
+    blocks = (work.numel() // 4 - rows) // 2
+    bits = _FINE_CHUNK_BITS if work.numel() > work_length(rows, adj.num_edges) else _CHUNK_BITS
+    indices = [0 if index is None else index.data_ptr() for index in (perm, *others)]
+    sizes, absent = [adj.size(SOURCE + k) for k in range(len(others))], [0] * (2 - len(others))
+    words = [work.data_ptr(), rows + blocks, blocks, bits, *indices, *absent, *sizes, *absent]
+    return rows + blocks, blocks, words
+
+
 def run(
     text: str, adj: CSR, operands: list[Tensor], shape: Sequence[int], outs: list[Tensor]
 ) -> None:
     program, like, device = from_text(text), outs[0], outs[0].get_device()
     operands = [_readable(operand, lanes_of(shape, False).width) for operand in operands]
     for onto, numbers, reads, lanes, source in passes(text, operands, shape, _cache_bytes(device)):
-        led = adj.by(onto)
-        rowptr, work, _, (perm, _, *others) = led.arrays
-        rows, items = len(rowptr) - 1, work.numel() // 4
-        blocks, is_fine = (items - rows) // 2, work.numel() > work_length(rows, adj.num_edges)
+        chunks, blocks, words = _graph_words(adj.by(onto))
         reduced = sum(program.outputs[k].onto != EDGE for k in numbers)
         columns = reduced * (lanes.tiles << lanes.bits) * lanes.width
         partials = like.new_empty(2 * blocks * columns, dtype=program.dtype)
@@ -267,17 +260,11 @@ def run(
             for k in numbers
             if program.outputs[k].reduce == "inner"
         }
-        words = [work.data_ptr(), rows + blocks, blocks, 4 if is_fine else 8]
-        words += [
-            0 if index is None else index.data_ptr() for index in [perm, *others, None, None][:3]
-        ]
-        words += [*map(led.size, range(SOURCE, len(others) + SOURCE)), 0, 0][:2]
-        words.append(partials.data_ptr())
-        for tensor in [operands[read.number] for read in reads] + [
+        tables = [operands[read.number] for read in reads] + [
             lines.get(k, outs[k]) for k in numbers
-        ]:
-            words += _table(tensor)
-        for name, count in (("chunks", rows + blocks), ("merge", blocks * bool(reduced))):
+        ]
+        words += [partials.data_ptr(), *[word for table in tables for word in _table(table)]]
+        for name, count in (("chunks", chunks), ("merge", blocks * bool(reduced))):
             if count:
                 grid = -(-(count << lanes.bits) // _BLOCK), lanes.tiles
                 nvrtc.launch(source, name, device, grid, _BLOCK, words)

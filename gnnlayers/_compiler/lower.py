@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import accumulator, reshaped_result, snapshot
+from gnnlayers._backend import accumulator, reshaped_result, snapshot, wants_gradient
 from gnnlayers._compiler import dense, primitive
 from gnnlayers._compiler import program as programs
 from gnnlayers._compiler.edges import Edges
@@ -67,44 +67,38 @@ def _matched(
         name = part[0]
         if name == "relu" and part[1][0] == "add":
             name, part = "add_relu", part[1]
-        operands = [operand(part)] if name == "input" else [*map(operand, part.arguments)]
+        operands: list[Any] = (
+            [operand(part)] if name == "input" else [*map(operand, part.arguments)]
+        )
         if name not in ("input", "add", "sub", "mul", "add_relu") or None in operands:
             return None
-        whole = all(each.data.shape[1:] == tuple(shape) for each in operands)  # type: ignore[union-attr]
-        return Message("copy" if name == "input" else name, *operands) if whole else None  # type: ignore[arg-type]
+        whole = all(each.data.shape[1:] == tuple(shape) for each in operands)
+        return Message("copy" if name == "input" else name, *operands) if whole else None
 
     if (message := combined(formula)) is not None or formula[0] != "mul":
         return message
     for factor, rest in (formula[1:], formula[:0:-1]):
         weight, message = operand(factor), combined(rest)
         if weight is not None and message is not None and weight.data.shape[2] == 1:
-            return message._replace(
-                weight=Operand(weight.data[..., 0].to(accumulator(dtype)), weight.by)
-            )
+            scales = weight.data[..., 0].to(accumulator(dtype))
+            return message._replace(weight=Operand(scales, weight.by))
     return None
 
 
-def _kept(edges: Edges, text: str, leaves: list[Leaf], shape: Sequence[int]) -> None:
+def _copy_saved(text: str, leaves: list[Leaf]) -> None:
     """Copies the caller's tensors that backward reads. PyG would have saved a gathered copy, so its
     users may go on with `x += conv(x)`."""
-    wanted = tuple(
-        programs.Wanted(k, False, None) for k, leaf in enumerate(leaves) if leaf.data.requires_grad
-    )
-    if wanted and torch.is_grad_enabled():
-        is_extreme = programs.from_text(text).outputs[0].is_extreme
-        for k in (
-            range(len(leaves)) if is_extreme else programs.backward(text, (True,), wanted).picks
-        ):
-            # A constant for each edge is taken to be the data set's, and would be dear to copy.
-            if (
-                k < len(leaves)
-                and (leaf := leaves[k]).is_callers
-                and (leaf.by != EDGE or leaf.data.requires_grad)
-            ):
-                leaf.data, leaf.is_callers = (
-                    snapshot(leaf.data, leaves[wanted[0].number].data),
-                    False,
-                )
+    tracked = [number for number, leaf in enumerate(leaves) if wants_gradient(leaf.data)]
+    if not tracked:
+        return
+    wanted = tuple(programs.Wanted(number, False, None) for number in tracked)
+    is_extreme = programs.from_text(text).outputs[0].is_extreme
+    picks = programs.backward(text, (True,), wanted).picks
+    for number, leaf in enumerate(leaves):
+        # A constant for each edge is taken to be the data set's, and would be dear to copy.
+        may_change = leaf.is_callers and (leaf.by != EDGE or leaf.data.requires_grad)
+        if may_change and (is_extreme or number in picks):
+            leaf.data, leaf.is_callers = snapshot(leaf.data, leaves[tracked[0]].data), False
 
 
 def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
@@ -115,7 +109,7 @@ def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
     # Backward finds an extreme's edges by comparing with it, so it stays unrounded.
     output = Output(formula, onto, reduce, value.dtype if reduce in ("", "sum") else wide)
     text = to_text(Program(tuple(leaf.by for leaf in leaves), (output,), wide))
-    _kept(edges, text, leaves, shape)
+    _copy_saved(text, leaves)
     adj = edges.csr(any(leaf.by == RELATION for leaf in leaves) or onto == RELATION)
     tables = {leaf: _as_table(leaf.data, value.tail) for leaf in leaves}
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import ByName, Needs, Primitive, core, primitive
+from gnnlayers._backend import ByName, Needs, Primitive, core, primitive, wants_gradient
 from gnnlayers._compiler import blocked, codegen
 from gnnlayers._compiler import program as programs
 from gnnlayers._compiler.formula import evaluate, steps
@@ -19,13 +19,6 @@ from gnnlayers.graph import CSR, EDGE, TARGET
 _log = logging.getLogger("gnnlayers")
 
 
-def wanted_of(
-    number: int, size: Sequence[int], dtype: torch.dtype, by: int, shape: Sequence[int]
-) -> Wanted:
-    is_whole = by != SHARED and tuple(size[1:]) == tuple(shape)
-    return Wanted(number, size[2] < shape[1], dtype if is_whole else None)
-
-
 @primitive("edge_program")
 class EdgeProgram(Primitive):
     adj: CSR
@@ -35,17 +28,11 @@ class EdgeProgram(Primitive):
     dtypes: Sequence[str]  # of the operands, which backward needs of those that it has not kept
 
     def allocate(self) -> list[Tensor]:
-        outer, inner = self.shape
-        return [
-            core.empty(
-                self.operands[0],
-                self.adj.size(onto),
-                outer,
-                1 if reduce == "inner" else inner,
-                dtype=dtype,
-            )
-            for _, onto, reduce, dtype in from_text(self.program).outputs
-        ]
+        (outer, inner), outs = self.shape, []
+        for _, onto, reduce, dtype in from_text(self.program).outputs:
+            shape = self.adj.size(onto), outer, 1 if reduce == "inner" else inner
+            outs.append(core.empty(self.operands[0], *shape, dtype=dtype))
+        return outs
 
     def kernel(self) -> list[Tensor]:
         outs, backend = self.allocate(), codegen if self.operands[0].is_cuda else blocked
@@ -76,11 +63,15 @@ class EdgeProgram(Primitive):
                 outs.append(scatter(adj.by(onto), out, reduce).to(dtype))
         return outs
 
+    def _dtype(self, number: int) -> torch.dtype:
+        return getattr(torch, self.dtypes[number])
+
     def _backward(self, given: tuple[bool, ...], needs: Needs) -> Derived:
         by, wanted = from_text(self.program).by, []
         for (number, _), size in needs.items():
-            dtype = getattr(torch, self.dtypes[number])
-            wanted.append(wanted_of(number, size, dtype, by[number], self.shape))
+            is_whole = by[number] != SHARED and size[1:] == tuple(self.shape)
+            dtype = self._dtype(number) if is_whole else None
+            wanted.append(Wanted(number, size[2] < self.shape[1], dtype))
         return programs.backward(self.program, given, tuple(wanted))
 
     def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
@@ -104,32 +95,18 @@ class EdgeProgram(Primitive):
                     (ties,) = self._run(programs.ties(self.program, number), tensors)
                 grad = grad / ties.clamp(min=1)
             tensors.append(grad)
-        derived, found = (
-            self._backward(tuple(g is not None for g in grads), needs),
-            dict.fromkeys(needs),
-        )
-        if derived.targets:
-            for number, total in zip(derived.targets, self._run(derived, tensors), strict=True):
-                found[number, ""] = total.sum_to_size(needs[number, ""]).to(
-                    getattr(torch, self.dtypes[number])
-                )
+        derived = self._backward(tuple(grad is not None for grad in grads), needs)
+        totals, found = self._run(derived, tensors) if derived.targets else (), dict.fromkeys(needs)
+        for number, total in zip(derived.targets, totals, strict=True):
+            found[number, ""] = total.sum_to_size(needs[number, ""]).to(self._dtype(number))
         return found
-
-
-def call_of(adj: CSR, operands: list[Tensor], text: str, shape: Sequence[int]) -> EdgeProgram:
-    dtypes = [str(operand.dtype).removeprefix("torch.") for operand in operands]
-    return EdgeProgram(adj, operands, text, shape, dtypes)
 
 
 def run(adj: CSR, operands: list[Tensor], text: str, shape: Sequence[int]) -> Sequence[Tensor]:
     if operands[0].is_cuda:  # a CPU takes the edges as they come
         program = from_text(text)
-        roles = [
-            by
-            for by, t in zip(program.by, operands, strict=True)
-            if t.requires_grad and by != SHARED
-        ]
-        adj.prepare(
-            TARGET, *[output.onto for output in program.outputs], *roles * torch.is_grad_enabled()
-        )
-    return call_of(adj, operands, text, shape).run()
+        roles = [output.onto for output in program.outputs]
+        roles += [by for by, each in zip(program.by, operands, strict=True) if wants_gradient(each)]
+        adj.prepare(TARGET, *[role for role in roles if role != SHARED])
+    dtypes = [str(operand.dtype).removeprefix("torch.") for operand in operands]
+    return EdgeProgram(adj, operands, text, shape, dtypes).run()

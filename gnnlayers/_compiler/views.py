@@ -16,128 +16,94 @@ from gnnlayers._compiler.trace import Call, Trace, rule
 from gnnlayers.graph import EDGE
 
 
+def _broadcasts_simply(value: Pointwise) -> bool:
+    """Whether each leaf has the whole shape, or one number for an edge."""
+    return all(t.shape[1:] == value.tail or t.shape[1:].numel() == 1 for t in value.tensors)
+
+
+def _ones(data: Tensor, tail: tuple[int, ...]) -> Tensor:
+    return data.reshape(len(data), *[1] * len(tail))
+
+
 def _reshaped(value: Expression, tail: tuple[int, ...]) -> Expression:
     value = value.of if isinstance(value, Reshaped) else value
     if value.tail == tail:
         return value
+    old = [dim for dim, size in enumerate(value.tail, 1) if size != 1]
+
+    def with_other_ones(data: Tensor) -> Tensor:
+        sizes = iter([data.shape[dim] for dim in old])
+        return data.reshape(len(data), *[1 if size == 1 else next(sizes) for size in tail])
+
+    def reshape(data: Tensor) -> Tensor:
+        return data.reshape(len(data), *tail) if data.shape[1:] == value.tail else _ones(data, tail)
+
     if isinstance(value, Pointwise):
-        old = [dim for dim, size in enumerate(value.tail, 1) if size != 1]
-        only_ones = [value.tail[dim - 1] for dim in old] == [size for size in tail if size != 1]
-
-        def reshape(data: Tensor) -> Tensor:
-            if not only_ones:
-                return data.reshape(
-                    len(data), *(tail if data.shape[1:] == value.tail else [1] * len(tail))
-                )
-            sizes = iter([data.shape[dim] for dim in old])
-            return data.reshape(len(data), *[1 if size == 1 else next(sizes) for size in tail])
-
-        if only_ones or all(_is_whole_or_one(data, value) for data in value.tensors):
+        if [value.tail[dim - 1] for dim in old] == [size for size in tail if size != 1]:
+            return value.replaced(with_other_ones, tail)
+        if _broadcasts_simply(value):
             return value.replaced(reshape, tail)
     return Reshaped(tail, value.dtype, value)
 
 
-def _is_whole_or_one(data: Tensor, value: Expression) -> bool:
-    return data.shape[1:] == value.tail or data.shape[1:].numel() == 1
+def _views(call: Call, tensor: Tensor) -> list[Tensor]:
+    """What the call makes of another tensor."""
+    found = call.func(tensor, *call.args[1:], **call.kwargs)
+    return [found] if isinstance(found, Tensor) else [*found]
 
 
-def _sliced(
-    value: Expression, views: Any, tails: list[tuple[int, ...]], keeps_last: bool
-) -> list[Any] | None:
-    """`views` gives a tensor's list of them, whose shapes are `tails`."""
-    if isinstance(value, Joined) and keeps_last:
-        parts = [
-            _sliced(p, views, [(*tail[:-1], p.tail[-1]) for tail in tails], True)
-            for p in value.parts
-        ]
-        if any(part is None for part in parts):
-            return None
-        return [
-            Joined(tail, value.dtype, own)
-            for tail, own in zip(tails, zip(*parts, strict=True), strict=True)
-        ]
-    if not isinstance(value, Pointwise) or not all(
-        _is_whole_or_one(t, value) for t in value.tensors
-    ):
-        return None
-    made = {id(data): views(data) for data in value.tensors if data.shape[1:] == value.tail}
-
-    def piece(k: int, data: Tensor) -> Tensor:
-        return (
-            made[id(data)][k] if id(data) in made else data.reshape(len(data), *[1] * len(tails[k]))
-        )
-
-    return [value.replaced(lambda data, k=k: piece(k, data), tail) for k, tail in enumerate(tails)]  # type: ignore[misc]
+def _pick(call: Call, number: int, tensor: Tensor) -> Tensor:
+    return _views(call, tensor)[number]
 
 
-def _is_basic(index: Any) -> bool:
+def _sliced(call: Call, value: Expression, tails: list[tuple[int, ...]]) -> list[Any] | None:
+    """The call's views, whose shapes are `tails`."""
+    index = call.args[1] if call.name == "__getitem__" else ...
     items = index if isinstance(index, tuple) else (index,)
+    if items[0] not in (..., slice(None)):  # the first axis has another length in a leaf
+        return None
+    if isinstance(value, Joined) and ... not in items and len(items) <= len(value.tail):
+        (tail,) = tails
+        parts: Any = [_sliced(call, part, [(*tail[:-1], part.tail[-1])]) for part in value.parts]
+        return [Joined(tail, value.dtype, tuple(own for (own,) in parts))] if all(parts) else None
+    if not (isinstance(value, Pointwise) and _broadcasts_simply(value)):
+        return None
+    made = {id(data): _views(call, data) for data in value.tensors if data.shape[1:] == value.tail}
+
+    def piece(number: int, data: Tensor) -> Tensor:
+        return made[id(data)][number] if id(data) in made else _ones(data, tails[number])
+
+    return [value.replaced(partial(piece, number), tail) for number, tail in enumerate(tails)]
+
+
+def _is_basic(argument: Any, takes_lists: bool) -> bool:
+    is_listed = isinstance(argument, tuple) or (takes_lists and isinstance(argument, list))
+    items = argument if is_listed else [argument]
     return all(item is None or item is ... or type(item) in (int, slice) for item in items)
 
 
-@rule(
-    """view reshape flatten unflatten squeeze unsqueeze contiguous
-    __getitem__ split chunk unbind narrow select"""
-)
+@rule("view reshape flatten unflatten squeeze unsqueeze contiguous")
+@rule("__getitem__ split chunk unbind narrow select")
 def view(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(input, Lazy) or input.is_computed or call.in_place:
+    if not isinstance(input, Lazy) or input.is_computed or call.in_place or not call.args:
         return None
-    if not all(
-        map(
-            _is_basic,
-            [
-                tuple(a) if isinstance(a, list | torch.Size) and call.name != "__getitem__" else a
-                for a in (*args, *kwargs.values())
-            ],
-        )
-    ):
+    if not all(_is_basic(each, call.name != "__getitem__") for each in (*args, *kwargs.values())):
         return None
-
-    def views(tensor: Tensor) -> list[Tensor]:
-        found = call.func(tensor, *args, **kwargs)
-        return [found] if isinstance(found, Tensor) else [*found]
-
     with modes.unobserved():
         whole = torch.empty(input.shape, dtype=input.dtype, device="meta")
-        is_single = isinstance(call.func(whole, *args, **kwargs), Tensor)
-        shapes = views(whole)
-    row = whole.stride(0)
-    if not row or any(
-        not out.dim() or len(out) != len(whole) or out.stride(0) != row for out in shapes
-    ):
+        found = call.func(whole, *args, **kwargs)
+    outs = [found] if isinstance(found, Tensor) else found
+    rows = whole.shape[:1], whole.stride()[:1]
+    if not whole.numel() or any((out.shape[:1], out.stride()[:1]) != rows for out in outs):
         return None
-    tails, value = [tuple(out.shape[1:]) for out in shapes], input.expression
-    if len(shapes) == 1 and shapes[0].numel() == whole.numel():
-        values: Any = [_reshaped(value, tails[0])]
-    elif _names_edges(call):
+
+    tails = [tuple(out.shape[1:]) for out in outs]
+    if len(outs) == 1 and outs[0].numel() == whole.numel():
+        values = [_reshaped(input.expression, tails[0])]
+    elif not (values := _sliced(call, input.expression, tails) or []):
         return None
-    else:
-        keeps_last = all(
-            out.dim() > 1 and (out.shape[-1], out.stride(-1)) == (whole.shape[-1], 1)
-            for out in shapes
-        )
-        if (
-            values := _sliced(value, views, tails, keeps_last and _leaves_last(call, whole))
-        ) is None:
-            return None
-    outs = [trace.view(input, each, partial(_pick, views, k)) for k, each in enumerate(values)]
-    return outs[0] if is_single else tuple(outs)
-
-
-def _pick(views: Any, number: int, tensor: Tensor) -> Tensor:
-    return views(tensor)[number]
-
-
-def _names_edges(call: Call) -> bool:
-    """Whether an index bounds the first axis, which in a leaf has another length."""
-    first = call.args[1] if call.name == "__getitem__" else ...
-    first = first[0] if isinstance(first, tuple) else first
-    return first is not ... and first != slice(None)
-
-
-def _leaves_last(call: Call, whole: Tensor) -> bool:
-    index = call.args[1] if call.name == "__getitem__" else (...,)
-    return isinstance(index, tuple) and ... not in index and len(index) < whole.dim()
+    views = [trace.view(input, value, partial(_pick, call, k)) for k, value in enumerate(values)]
+    return views[0] if isinstance(found, Tensor) else tuple(views)
 
 
 def _expression(trace: Trace, tensor: Tensor) -> Expression:
@@ -160,35 +126,29 @@ def cat(trace: Trace, call: Call, tensors: Any, dim: int = 0) -> Any:
     return trace.lazy(Joined(tuple(out.shape[1:]), out.dtype, tuple(parts)))
 
 
+def _form(value: Expression) -> Any:
+    """Equal for formulas that differ only in their leaves' values; None if it cannot be stacked."""
+    if not isinstance(value, Pointwise) or any(t.shape[1:] != value.tail for t in value.tensors):
+        return None
+    kinds = {leaf: input_of((k, leaf.by, leaf.data.dtype)) for k, leaf in enumerate(value.leaves)}
+    return substituted(value.formula, kinds), value.tail, value.dtype
+
+
 @rule("stack")
 def stack(trace: Trace, call: Call, tensors: Any, dim: int = 0) -> Any:
     """Of towers or heads that compute the same formula, it stacks the nodes' rows."""
-    values = [_expression(trace, tensor) for tensor in tensors]
-    forms = set()
-    for value in values:
-        if not isinstance(value, Pointwise) or any(
-            t.shape[1:] != value.tail for t in value.tensors
-        ):
-            return None
-        kinds = {
-            leaf: input_of((k, leaf.by, leaf.data.dtype)) for k, leaf in enumerate(value.leaves)
-        }
-        forms.add((substituted(value.formula, kinds), value.tail, value.dtype))
-    first: Any = values[0]
-    if (
-        len(forms) > 1
-        or dim % (len(first.tail) + 2) == 0
-        or any(len(t) != trace.edges.count for t in tensors)
-    ):
+    if any(tensor.shape[:1] != (trace.edges.count,) for tensor in tensors):
         return None
-    new = {}
-    for leaves in zip(*[value.leaves for value in values], strict=True):  # type: ignore[attr-defined]
+    values: list[Any] = [_expression(trace, tensor) for tensor in tensors]
+    first, forms, new = values[0], {*map(_form, values)}, {}
+    if len(forms) > 1 or None in forms or dim % (len(first.tail) + 2) == 0:
+        return None
+    for leaves in zip(*[value.leaves for value in values], strict=True):
         data = torch.stack([leaf.data for leaf in leaves], dim)
         is_safe = all(leaf.is_safe for leaf in leaves)
         new[leaves[0]] = input_of(Leaf(data, leaves[0].by, is_callers=False, is_safe=is_safe))
-    return trace.lazy(
-        replace(first, formula=substituted(first.formula, new), tail=tuple(data.shape[1:]))
-    )
+    formula = substituted(first.formula, new)
+    return trace.lazy(replace(first, formula=formula, tail=tuple(data.shape[1:])))
 
 
 @rule("new_zeros", on_real=True)
@@ -207,6 +167,5 @@ def shaped_as(trace: Trace, call: Call, input: Tensor, other: Tensor) -> Any:
 
 @rule("zeros_like ones_like full_like empty_like rand_like randn_like")
 def like(trace: Trace, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return call.func(
-        torch.empty(input.shape, dtype=input.dtype, device=input.device), *args, **kwargs
-    )
+    unwritten = torch.empty(input.shape, dtype=input.dtype, device=input.device)
+    return call.func(unwritten, *args, **kwargs)

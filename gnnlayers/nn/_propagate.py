@@ -33,15 +33,13 @@ def _width(value: Any) -> int:
 
 @functools.cache
 def _watches_gradients(stock: Any) -> bool:
-    methods = [
-        method
-        for kind in stock.__mro__[: stock.__mro__.index(MessagePassing)]
-        for method in vars(kind).values()
-    ]
-    codes = [
-        getattr(inspect.unwrap(method), "__code__", None) for method in methods if callable(method)
-    ]
-    return any(code is not None and not WATCHING.isdisjoint(code.co_names) for code in codes)
+    for kind in stock.__mro__[: stock.__mro__.index(MessagePassing)]:
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            if not WATCHING.isdisjoint(
+                getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
+            ):
+                return True
+    return False
 
 
 def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
