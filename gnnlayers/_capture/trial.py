@@ -1,6 +1,7 @@
 """One real step under observation, which every record is then held to."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -44,8 +45,7 @@ def _call_step(step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _python_draws() -> Any:
-    _, words, position, *_ = np.random.get_state()
-    return random.getstate(), bytes(words), position
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 class Trial:
