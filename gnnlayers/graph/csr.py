@@ -55,7 +55,7 @@ class CSR:
         """Of a caller's indices, whose arguments have these `names`. One native call copies them,
         makes `with_loops` if asked, and sorts by the first so many. Then it is still to `check`."""
         given = [i if i.dtype == torch.int64 else i.int() for i in indices.values()]
-        counts = [sizes[name] for name in indices]
+        counts = [*map(sizes.__getitem__, indices)]
         call = BuildCSR(given, counts, names, sorts, min(counts[:2]) if loops else None)
         built, ticket = call.build()
         checked = dict(zip(indices, built.checked, strict=True))

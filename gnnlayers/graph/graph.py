@@ -49,11 +49,12 @@ def checked_edges(
     sizes = {"source": size[0], "target": size[1]}
     if edge_type is not None:
         ends["relation"], sizes["relation"] = edge_type, num_relations
-    if missing := [name for name in sizes if sizes[name] is None]:
+    if size[0] is None or size[1] is None or (edge_type is not None and num_relations is None):
+        missing = [name for name in sizes if sizes[name] is None]
         sizes.update(zip(missing, inferred_sizes([ends[name] for name in missing]), strict=True))
         if "relation" in missing:
             check_inferred("edge_type", sizes["relation"], source.shape[0], "give num_relations")
-    return CSR.checked(ends, sizes, [_ARGUMENT_OF[name] for name in ends], sorts, loops)
+    return CSR.checked(ends, sizes, [*map(_ARGUMENT_OF.__getitem__, ends)], sorts, loops)
 
 
 def _prepare(csr: CSR, by: list[str]) -> None:

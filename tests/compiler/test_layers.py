@@ -317,6 +317,7 @@ def test_a_call_leaves_no_tensor_to_the_garbage_collector():
     layer, given = gnnlayers.accelerate(Layer(gated)), arguments("cpu")
     results(layer, given)
     gc.collect()
+    gc.freeze()  # what other tests have left
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         results(layer, given)
@@ -324,4 +325,5 @@ def test_a_call_leaves_no_tensor_to_the_garbage_collector():
         assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
     finally:
         gc.set_debug(0)
+        gc.unfreeze()
         gc.garbage.clear()
