@@ -27,6 +27,8 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 unobserved = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 any_autocast = torch._C._is_any_autocast_enabled
+current_backward = torch._C._current_graph_task_id
+innermost_function_mode = torch.overrides._get_current_function_mode
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from gnnlayers._backend import modes, runs_direct
 from gnnlayers._primitives import (
@@ -16,11 +15,8 @@ from gnnlayers._primitives import (
     layer_norm,
     segment_matmul,
     suits_segment_matmul,
+    weight_gradient,
 )
-
-
-def is_tall(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 1 and max(value.shape[:2]) >= MANY_ROWS
 
 
 def _is_usual(x: Any, *others: Any) -> bool:
@@ -42,6 +38,14 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(input, weight, bias)
 
 
+def map_gradients(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a linear map's weight and bias."""
+    if _is_usual(x, grad) and suits_segment_matmul(x, x.new_empty(x.shape[1], grad.shape[1])):
+        weight, bias = weight_gradient(x, grad.contiguous())
+        return weight.T, bias
+    return grad.T @ x, grad.sum(0)
+
+
 def _layer_norm(
     input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
@@ -59,17 +63,3 @@ FASTER: dict[Any, Callable[..., Tensor]] = {
     functional.linear: linear,
     functional.layer_norm: _layer_norm,
 }
-
-
-class TallOps(TorchFunctionMode):
-    """For the rest of a layer's `forward`, which mostly is linear maps of its nodes and edges."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._hooks = modes.saved_tensors_hooks()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # A checkpoint in the layer runs its part again without this mode, and expects the same ops.
-        if func in FASTER and modes.saved_tensors_hooks() == self._hooks:
-            func = FASTER[func]
-        return func(*args, **kwargs or {})

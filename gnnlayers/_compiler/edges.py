@@ -27,6 +27,7 @@ class Edges:
         self.hooks = modes.saved_tensors_hooks()
         self.sizes: dict[int, int] = {}  # as the first gather or scatter by each role finds them
         self.relation: Tensor | None = None
+        self.siblings: Any = []  # the results that share a backward; None once the call is over
         self._built: dict[Any, CSR] = {}
 
     def role_of(self, index: Any, dim: int = 0) -> int | None:

@@ -1,22 +1,24 @@
-"""Computes an expression: by a kernel that exists if one matches, and else by a program."""
+"""Computes an expression: in torch if it is narrow, and else by a launch for each formula."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import accumulator, reshaped_result, snapshot, wants_gradient
-from gnnlayers._compiler import dense, primitive
+from gnnlayers._backend import accumulator, modes, reshaped_result, snapshot, wants_gradient
+from gnnlayers._compiler import dense
 from gnnlayers._compiler import program as programs
 from gnnlayers._compiler.edges import Edges
 from gnnlayers._compiler.expression import Expression, Joined, Leaf, Mapped, Pointwise, Reshaped
-from gnnlayers._compiler.formula import Formula, evaluate, input_of, steps, substituted
+from gnnlayers._compiler.formula import evaluate, input_of, steps, substituted
+from gnnlayers._compiler.joint import Joint
+from gnnlayers._compiler.launch import Launch
 from gnnlayers._compiler.program import SHARED, Output, Program, to_text
 from gnnlayers._compiler.route import note
-from gnnlayers._primitives import ABSENT, Message, Operand, gather, scatter, sddmm, spmm
-from gnnlayers.graph import EDGE, RELATION, TARGET
+from gnnlayers._primitives import gather, scatter
+from gnnlayers.graph import EDGE, RELATION
 
 # Up to so many elements an edge, as an attention's scores have, storing them beats compiling.
 NARROW = 8
@@ -54,85 +56,81 @@ def _as_table(data: Tensor, tail: Sequence[int]) -> Tensor:
     return data.reshape(len(data), math.prod(data.shape[1:-1]), data.shape[-1])
 
 
-def _matched(
-    formula: Formula, tables: dict[Leaf, Tensor], shape: Sequence[int], dtype: torch.dtype
-) -> Message | None:
-    """`weight * combine(lhs, rhs)`, which SpMM and SDDMM compute."""
-
-    def operand(part: Formula) -> Operand | None:
-        fits = part[0] == "input" and part[1].by != SHARED and tables[part[1]].dtype == dtype
-        return Operand(tables[part[1]], part[1].by) if fits else None
-
-    def combined(part: Formula) -> Message | None:
-        name = part[0]
-        if name == "relu" and part[1][0] == "add":
-            name, part = "add_relu", part[1]
-        operands: list[Any] = (
-            [operand(part)] if name == "input" else [*map(operand, part.arguments)]
-        )
-        if name not in ("input", "add", "sub", "mul", "add_relu") or None in operands:
-            return None
-        whole = all(each.data.shape[1:] == tuple(shape) for each in operands)
-        return Message("copy" if name == "input" else name, *operands) if whole else None
-
-    if (message := combined(formula)) is not None or formula[0] != "mul":
-        return message
-    for factor, rest in (formula[1:], formula[:0:-1]):
-        weight, message = operand(factor), combined(rest)
-        if weight is not None and message is not None and weight.data.shape[2] == 1:
-            scales = weight.data[..., 0].to(accumulator(dtype))
-            return message._replace(weight=Operand(scales, weight.by))
-    return None
-
-
-def _copy_saved(text: str, leaves: list[Leaf]) -> None:
-    """Copies the caller's tensors that backward reads. PyG would have saved a gathered copy, so its
-    users may go on with `x += conv(x)`."""
+def _copy_saved(text: str, leaves: list[Leaf]) -> bool:
+    """Copies the caller's tensors that backward reads, and says whether it reads all. PyG would
+    have saved a gathered copy, so its users may go on with `x += conv(x)`."""
     tracked = [number for number, leaf in enumerate(leaves) if wants_gradient(leaf.data)]
     if not tracked:
-        return
-    wanted = tuple(programs.Wanted(number, False, None) for number in tracked)
-    is_extreme = programs.from_text(text).outputs[0].is_extreme
-    picks = programs.backward(text, (True,), wanted).picks
-    for number, leaf in enumerate(leaves):
+        return False
+    read = programs.read_by_backward(text, *tracked)
+    for leaf in map(leaves.__getitem__, read):
         # A constant for each edge is taken to be the data set's, and would be dear to copy.
-        may_change = leaf.is_callers and (leaf.by != EDGE or leaf.data.requires_grad)
-        if may_change and (is_extreme or number in picks):
+        if leaf.is_callers and (leaf.by != EDGE or leaf.data.requires_grad):
             leaf.data, leaf.is_callers = snapshot(leaf.data, leaves[tracked[0]].data), False
+    return len(read) == len(leaves)
+
+
+class _Lowered(NamedTuple):
+    launch: Launch
+    tables: list[Tensor]
+    saves_all: bool  # of its tables, in eager mode; then more can be made of them at no cost
+
+
+def _output(value: Pointwise, leaves: list[Leaf], onto: int, reduce: str) -> Output:
+    formula = substituted(value.formula, {leaf: input_of(k) for k, leaf in enumerate(leaves)})
+    # Backward finds an extreme's edges by comparing with it, so it stays unrounded.
+    dtype = value.dtype if reduce in ("", "sum") else _computed_in(value)
+    return Output(formula, onto, reduce, dtype)
+
+
+def _lowered(edges: Edges, value: Pointwise, onto: int, reduce: str) -> _Lowered:
+    leaves, shape = value.leaves, (math.prod(value.tail[:-1]), value.tail[-1])
+    by, output = tuple([leaf.by for leaf in leaves]), _output(value, leaves, onto, reduce)
+    text = to_text(Program(by, (output,), _computed_in(value)))
+    saves_all = _copy_saved(text, leaves) and modes.is_eager()
+    launch = Launch(edges.csr(RELATION in (*by, onto)), text, shape, value.dtype)
+    return _Lowered(launch, [_as_table(leaf.data, value.tail) for leaf in leaves], saves_all)
+
+
+class _Siblings(NamedTuple):
+    """The results of formulas that read no other leaves than the first one."""
+
+    first: Pointwise
+    joint: Joint
+
+    def takes(self, value: Pointwise) -> bool:
+        first = self.first
+        is_alike = (value.tail, _computed_in(value)) == (first.tail, _computed_in(first))
+        return is_alike and {*value.leaves} <= {*first.leaves}
+
+
+def _has_wide_gradient(value: Pointwise) -> bool:
+    """Of a row for each edge."""
+    return any(
+        leaf.by == EDGE and leaf.data.shape[1:] == value.tail and wants_gradient(leaf.data)
+        for leaf in value.leaves
+    )
 
 
 def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
     """As [rows, outer, inner]. `reduce` is as in an `Output`."""
-    leaves, shape = value.leaves, (math.prod(value.tail[:-1]), value.tail[-1])
-    formula = substituted(value.formula, {leaf: input_of(k) for k, leaf in enumerate(leaves)})
-    wide = _computed_in(value)
-    # Backward finds an extreme's edges by comparing with it, so it stays unrounded.
-    output = Output(formula, onto, reduce, value.dtype if reduce in ("", "sum") else wide)
-    text = to_text(Program(tuple(leaf.by for leaf in leaves), (output,), wide))
-    _copy_saved(text, leaves)
-    adj = edges.csr(any(leaf.by == RELATION for leaf in leaves) or onto == RELATION)
-    tables = {leaf: _as_table(leaf.data, value.tail) for leaf in leaves}
+    may_join = edges.siblings is not None and reduce in ("", "sum") and onto != RELATION
+    if not (may_join and _has_wide_gradient(value)):
+        launch, tables, _ = _lowered(edges, value, onto, reduce)
+        return launch.run(tables)
 
-    message = _matched(value.formula, tables, shape, value.dtype)
-    if message is not None and reduce == "inner":
-        message = message if message.combine == "mul" and message.weight is ABSENT else None
-    # On a GPU the other combines share one kernel, which takes twice as long as a generated one.
-    if (
-        message is not None
-        and message.combine not in ("copy", "mul")
-        and edges.device.type == "cuda"
-    ):
-        message = None
-    note("generate" if message is None else "match")
-    if message is None:
-        return primitive.run(adj, [*tables.values()], text, shape)[0].to(value.dtype)
-    if reduce == "inner":
-        return sddmm(adj, Message("copy", message.lhs), message.rhs)[..., None].to(value.dtype)
-    if onto == EDGE:
-        return sddmm(adj, message, shape=shape)
-    return spmm(
-        adj.by(onto), message if onto == TARGET else message.swapped(onto), reduce, shape=shape
-    )
+    if (siblings := next((each for each in edges.siblings if each.takes(value)), None)) is None:
+        launch, tables, saves_all = _lowered(edges, value, onto, reduce)
+        # A match has a faster backward of its own.
+        if not saves_all or launch.message(tables) is not None:
+            return launch.run(tables)
+        edges.siblings.append(siblings := _Siblings(value, launch.joint(tables)))
+    else:
+        with torch.no_grad():
+            launch, tables, _ = _lowered(edges, value, onto, reduce)
+    with torch.no_grad():
+        result = launch.run(tables)
+    return siblings.joint.adopt(result, _output(value, siblings.first.leaves, onto, reduce))
 
 
 def _suits_kernels(edges: Edges, value: Pointwise) -> bool:
@@ -143,17 +141,32 @@ def _shaped(out: Tensor, tail: Sequence[int], is_saved: bool = False) -> Tensor:
     return out.view(len(out), *tail) if is_saved else reshaped_result(out, (len(out), *tail))
 
 
+def _is_launched(edges: Edges, value: Pointwise) -> bool:
+    return value.leaf is None and _suits_kernels(edges, value)
+
+
+def _mapped(edges: Edges, value: Mapped) -> Tensor:
+    """Backward computes the map's input again, if all that it is made of is saved anyway."""
+    note("split", "a linear map of the edges")
+    of, weight = value.of, value.weight
+    if not (isinstance(of, Pointwise) and of.dtype == value.dtype and _is_launched(edges, of)):
+        return dense.linear(stored(edges, of).to(value.dtype), weight, value.bias)
+    launch, tables, saves_all = _lowered(edges, of, EDGE, "")
+    if saves_all and wants_gradient(weight):
+        return reshaped_result(launch.mapped(tables, weight, value.bias), (-1, *value.tail))
+    return dense.linear(_shaped(launch.run(tables), of.tail), weight, value.bias)
+
+
 def stored(edges: Edges, value: Expression) -> Tensor:
     """[edges, *tail]."""
     if isinstance(value, Joined):
         return torch.cat([stored(edges, part).to(value.dtype) for part in value.parts], -1)
     if isinstance(value, Mapped):
-        note("split", "a linear map of the edges")
-        return dense.linear(stored(edges, value.of).to(value.dtype), value.weight, value.bias)
+        return _mapped(edges, value)
     if isinstance(value, Reshaped):
         return stored(edges, value.of).reshape(edges.count, *value.tail)
     assert isinstance(value, Pointwise)
-    if value.leaf is not None or not _suits_kernels(edges, value):
+    if not _is_launched(edges, value):
         return _by_torch(edges, value)
     return _shaped(_fused(edges, value, EDGE, ""), value.tail)
 

@@ -27,6 +27,11 @@ class EdgeProgram(Primitive):
     shape: Sequence[int]  # outer and inner
     dtypes: Sequence[str]  # of the operands, which backward needs of those that it has not kept
 
+    @staticmethod
+    def of(adj: CSR, operands: list[Tensor], text: str, shape: Sequence[int]) -> "EdgeProgram":
+        dtypes = [str(operand.dtype).removeprefix("torch.") for operand in operands]
+        return EdgeProgram(adj, operands, text, shape, dtypes)
+
     def allocate(self) -> list[Tensor]:
         (outer, inner), outs = self.shape, []
         for _, onto, reduce, dtype in from_text(self.program).outputs:
@@ -108,5 +113,4 @@ def run(adj: CSR, operands: list[Tensor], text: str, shape: Sequence[int]) -> Se
         roles = [output.onto for output in program.outputs]
         roles += [by for by, each in zip(program.by, operands, strict=True) if wants_gradient(each)]
         adj.prepare(TARGET, *[role for role in roles if role != SHARED])
-    dtypes = [str(operand.dtype).removeprefix("torch.") for operand in operands]
-    return EdgeProgram(adj, operands, text, shape, dtypes).run()
+    return EdgeProgram.of(adj, operands, text, shape).run()

@@ -141,3 +141,11 @@ def backward(text: str, given: tuple[bool, ...], wanted: tuple[Wanted, ...]) -> 
     return _derived(
         [*program.by, *[out.onto for out in program.outputs] * 2], outputs, program.dtype
     )
+
+
+@functools.lru_cache(1024)
+def read_by_backward(text: str, *tracked: int) -> list[int]:
+    """The operands of a program of one output, if these want a gradient."""
+    by, (output,), _ = from_text(text)
+    picks = backward(text, (True,), tuple(Wanted(k, False, None) for k in tracked)).picks
+    return [number for number in range(len(by)) if output.is_extreme or number in picks]

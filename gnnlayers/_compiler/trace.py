@@ -31,6 +31,7 @@ _EDITING = {
     "__setitem__",
     *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or")),
 }
+_UPDATING = "batch_norm", "instance_norm"  # their statistics
 
 
 class Call(NamedTuple):
@@ -48,7 +49,7 @@ class Call(NamedTuple):
         return Call(func, name[:-1] if is_edit else name, args, kwargs, in_place)
 
     def edited(self) -> Iterator[Tensor]:
-        if self.name in ("batch_norm", "instance_norm"):  # which update their statistics
+        if self.name in _UPDATING:
             return _tensors([*self.args[1:], *self.kwargs.values()])
         edits_first = self.in_place or self.name in _EDITING
         return _tensors(self.args[:1] if edits_first else [self.kwargs.get("out")])
@@ -98,6 +99,14 @@ def _is_torchs(func: Any) -> bool:
     )
 
 
+@functools.lru_cache(4096)
+def _concerns_real(func: Any) -> bool:
+    """Whether a call without keywords can matter to a trace, though it has no lazy tensor."""
+    call = Call.of(func, (), {})
+    has_rule = any(rule.on_real for rule in _rules.get(call.name, ()))
+    return has_rule or func in FASTER or call.in_place or call.name in (*_EDITING, *_UPDATING)
+
+
 def why_untraceable(edge_index: Any) -> str | None:
     if not (modes.is_eager() or modes.is_replayed()):
         return "something else traces it"
@@ -130,10 +139,13 @@ class Trace(TorchFunctionMode):
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Nothing lazy outlives it."""
-        with self:
-            result = function()
-        result = with_values(result) if self._made else result
-        self._finish()
+        try:
+            with self:
+                result = function()
+            result = with_values(result) if self._made else result
+            self._finish()
+        finally:
+            self.edges.siblings = None
         return result
 
     def _lazies(self) -> list[Lazy]:
@@ -167,6 +179,8 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if describes(func):
             return func(*args, **kwargs)
+        if not (types or kwargs or self.zeros or _concerns_real(func)):
+            return func(*args)
         call, tensors = Call.of(func, args, kwargs), [*_tensors([*args, *kwargs.values()])]
         lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
         for tensor in call.edited():

@@ -17,6 +17,7 @@ from gnnlayers._primitives.matmul import (
     suits_segment_matmul,
     transposed_matmul,
     unsorted_matmul,
+    weight_gradient,
 )
 from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
 from gnnlayers._primitives.norm import WIDEST_NORM, layer_norm

@@ -259,6 +259,11 @@ def transposed_matmul(x: Tensor, y: Tensor, ptr: Tensor) -> Tensor:
     return WeightGradient([_Pair(x, y)], ptr, _OWN, _OWN, [ptr.shape[0] - 1], False).run()[0]
 
 
+def weight_gradient(x: Tensor, y: Tensor) -> Sequence[Tensor]:
+    """`x.T @ y`, and the sum of y's rows."""
+    return WeightGradient([_Pair(x, y)], None, _OWN, _OWN, [], True).run()
+
+
 def suits_segment_matmul(x: Tensor, *weights: Tensor) -> bool:
     """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
     GPU to its bias gradient and to leaving the tensor cores idle."""

@@ -42,18 +42,22 @@ def _watches_gradients(stock: Any) -> bool:
     return False
 
 
+def _why_watched(layer: Any) -> str | None:
+    """Why each tensor of a call has to lie on the way to its result."""
+    if layer.explain or any(map(vars(layer).get, HOOKS)):
+        return "a message passing hook or an explainer is at work"
+    for child in layer.modules():
+        if child is not layer and modes.is_hooked(child):
+            return "a child has a hook, which may want a message's gradient"
+    return "its code takes or hooks a gradient" if _watches_gradients(layer._stock) else None
+
+
 def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
     """Why a call is left to PyG's gather and scatter."""
     is_sized = isinstance(edge_index, Tensor) and edge_index.dim() and modes.is_eager()
     if is_sized and edge_index.shape[-1] * _width(given) < LEAST_ELEMENTS[edge_index.is_cuda]:
         return "the graph is too small to gain"
-    if layer.explain or any(vars(layer).get(name) for name in HOOKS):
-        return "a message passing hook or an explainer is at work"
-    if any(child is not layer and modes.is_hooked(child) for child in layer.modules()):
-        return "a child has a hook, which may want a message's gradient"
-    if _watches_gradients(layer._stock):
-        return "its code takes or hooks a gradient"
-    return why_untraceable(edge_index)
+    return _why_watched(layer) or why_untraceable(edge_index)
 
 
 def _driver(stock: type, name: str) -> Callable[..., Any]:
@@ -63,11 +67,12 @@ def _driver(stock: type, name: str) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return own(self, *args, **kwargs)
         edge_index: Any = args[0] if args else kwargs.get("edge_index")
-        if (reason := _why_untraced(self, edge_index, [*args[1:], *kwargs.values()])) is not None:
-            note_untraced(reason)
-            return own(self, *args, **kwargs)
-        with unasked():
-            return Trace(edge_index).run(lambda: own(self, *args, **kwargs))
+        with TallOps.paused():
+            if (reason := _why_untraced(self, edge_index, [*args[1:], *kwargs.values()])) is None:
+                with unasked():
+                    return Trace(edge_index).run(lambda: own(self, *args, **kwargs))
+        note_untraced(reason)
+        return own(self, *args, **kwargs)
 
     run.__name__ = name
     return run
@@ -78,7 +83,7 @@ def _forward(stock: Any) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (modes.is_eager() and any(map(is_tall, (*args, *kwargs.values())))):
             return stock.forward(self, *args, **kwargs)
-        with unasked(), TallOps():
+        with unasked(), TallOps.paused(), TallOps(lambda: _why_watched(self) is not None):
             return stock.forward(self, *args, **kwargs)
 
     return forward

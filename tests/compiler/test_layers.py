@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.utils import scatter
@@ -17,6 +18,7 @@ from torch_geometric.utils import scatter
 import gnnlayers
 from gnnlayers._compiler import Route, noting
 
+from support import native_calls, peak_bytes
 from tracing import (
     NODES,
     WIDTH,
@@ -327,3 +329,87 @@ def test_a_call_leaves_no_tensor_to_the_garbage_collector():
         gc.set_debug(0)
         gc.unfreeze()
         gc.garbage.clear()
+
+
+class Normalized(Layer):
+    """Two sums and a kept value, all of the same rows."""
+
+    def message(self, x_i, x_j, e):
+        self.kept = x_i + x_j + e
+        return self.kept.sigmoid()
+
+    def aggregate(self, gate, index, x_j, dim_size):
+        total = scatter(gate * x_j * self.gain, index, 0, dim_size)
+        return total / (scatter(gate, index, 0, dim_size) + 0.1), vars(self).pop("kept")
+
+
+def gradients_peak(layer, given, device):
+    """In tensors of a row for each edge."""
+
+    def step():
+        outs = tree_leaves(layer(*given))
+        torch.autograd.grad(outs, [given[2], layer.lin.weight], outs, allow_unused=True)
+
+    return peak_bytes(step, device) / given[2].nbytes
+
+
+def test_results_of_the_same_rows_share_a_backward(device):
+    layer, given = Normalized(None).to(device), arguments(device)
+    assert_follows_pyg(layer, given, order=2)
+    ours = gnnlayers.accelerate(copy.deepcopy(layer))
+    for part in (0, 1):
+        outs = ours(*given)[part], layer(*given)[part]
+        for _ in range(2):
+            found, expected = (
+                torch.autograd.grad(out.sin().sum(), given[::2], retain_graph=True) for out in outs
+            )
+            torch.testing.assert_close(found, expected)
+    given = given[0], given[1].repeat(1, 20), given[2].detach().repeat(20, 1).requires_grad_()
+    assert gradients_peak(ours, given, device) < 2.9  # the kept value, and one gradient
+
+
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+def test_a_maps_input_is_computed_again(device, aggr):
+    layer = Layer(lambda s, i, j, e, _: s.lin((i + j).relu()).tanh(), aggr).to(device)
+    (x, edge_index, e), sizes = arguments(device), []
+    assert_follows_pyg(layer, (x, edge_index, e), order=2)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.numel()), lambda _: None
+    ):
+        gnnlayers.accelerate(layer)(x, edge_index, e)
+    assert sizes.count(e.numel()) == 1  # the map's result
+
+
+def test_a_tall_maps_input_is_computed_again(device):
+    layer = Layer(lambda s, i, j, e, _: s.lin((i - j).tanh()).sin(), width=16).float().to(device)
+    x, edge_index, e = arguments(device, 16, torch.float32)
+    with native_calls() as calls:
+        assert_follows_pyg(layer, (x, edge_index.repeat(1, 24), e), tolerance=1e-4)
+    assert "weight_gradient" in calls
+
+
+class Towers(Difference):
+    def __init__(self, edits):
+        super().__init__(node_dim=0)
+        self.lin, self.edits = torch.nn.Linear(4, 2).double(), edits
+
+    def forward(self, x, edge_index):
+        out, found = super().forward(x, edge_index), []
+        for k in (0, 1, 2, 1):
+            part = out[:, k]
+            if self.edits:
+                part *= 2
+            found.append(self.lin(part.clone() if self.edits else part))
+        return torch.cat([*found, self.lin(out[..., -1, :]), self.lin(out[:, 0].sin())], 1)
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_slices_share_the_gradient_of_their_whole(device, monkeypatch, edits):
+    monkeypatch.setattr("gnnlayers._compiler.tall.MANY_ROWS", NODES)
+    layer = Towers(edits).to(device)
+    given = leaf(NODES, 3, 4, device=device), edges_with_a_hub(device)
+    assert_follows_pyg(layer, given, order=2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gnnlayers.accelerate(layer)(*given).sum().backward()
+    whole_gradients = [event.name for event in profile.events()].count("SelectBackward0")
+    assert edits or whole_gradients == 1
