@@ -47,6 +47,6 @@ install: $(INSTALLED)
 
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.
 $(INSTALLED): .venv/ready CMakeLists.txt $(wildcard csrc/*.cmake) $(CORE)
-	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/$(SETTINGS) -e ".[train]"
+	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/$(SETTINGS) -e ".[train,molecules]"
 	rm -f .venv/installed-*
 	touch $@

@@ -54,7 +54,7 @@ class OGBMolecules(InMemoryDataset):
         fetch_file(f"{_URL}/{self.raw_file_names}", Path(self.raw_paths[0]))
 
     def _table(self, name: str, dtype: Any = np.int64) -> Tensor:
-        import pandas as pd  # type: ignore[import-untyped]
+        import pandas as pd
 
         path, member = self.raw_paths[0], f"{self._stem}/{name}.csv.gz"
         try:
