@@ -22,7 +22,7 @@ find_package(pybind11 CONFIG REQUIRED)
 include_directories(csrc)
 
 add_library(binding OBJECT csrc/binding/kernels.cpp csrc/binding/live_rows.cpp
-            csrc/binding/batches.cpp)
+            csrc/binding/batches.cpp csrc/binding/sampling.cpp)
 target_link_libraries(binding PRIVATE pybind11::module)
 
 include(csrc/cpu.cmake)

@@ -32,7 +32,7 @@ set_source_files_properties(csrc/cpu/rspmm.cpp PROPERTIES COMPILE_OPTIONS
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 add_instruction_set(baseline)
 target_sources(baseline PRIVATE csrc/cpu/batch_norm.cpp csrc/cpu/live_rows.cpp csrc/cpu/spgemm.cpp
-               csrc/cpu/gather_graphs.cpp csrc/cpu/graph_norm.cpp)
+               csrc/cpu/gather_graphs.cpp csrc/cpu/graph_norm.cpp csrc/cpu/sample_neighbors.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${avx2_flags})

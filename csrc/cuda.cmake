@@ -60,7 +60,7 @@ add_library(cuda_kernels OBJECT
   csrc/cuda/spmm.cu csrc/cuda/build_csr.cu csrc/cuda/sddmm.cu csrc/cuda/spgemm.cu
   csrc/cuda/rspmm.cu csrc/cuda/attention/kernel.cu csrc/cuda/norm.cu csrc/cuda/indices.cu
   csrc/cuda/device.cu csrc/cuda/batch_norm.cu csrc/cuda/live_rows.cu
-  csrc/cuda/gather_graphs.cu csrc/cuda/graph_norm.cu
+  csrc/cuda/gather_graphs.cu csrc/cuda/graph_norm.cu csrc/cuda/sample_neighbors.cu
   csrc/cuda/segment_matmul/dispatch.cu csrc/cuda/segment_matmul/split_tf32.cu csrc/cuda/segment_matmul/tf32.cu
   csrc/cuda/segment_matmul/float16.cu csrc/cuda/segment_matmul/bfloat16.cu csrc/cuda/segment_matmul/float64.cu)
 add_library(cuda_options INTERFACE)

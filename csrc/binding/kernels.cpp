@@ -438,6 +438,7 @@ void bind_kernels(py::module_& module) {
   add_method(kernels, "spgemm", call_spgemm);
   bind_batches(kernels);
   bind_live_rows(kernels);
+  bind_sampling(kernels);
 }
 
 }  // namespace gnnlayers

@@ -16,5 +16,6 @@ void add_method(py::handle kernels, const char* name, Result (*function)(Call&, 
 
 void bind_batches(py::handle kernels);
 void bind_live_rows(py::handle kernels);
+void bind_sampling(py::handle kernels);
 
 }  // namespace gnnlayers

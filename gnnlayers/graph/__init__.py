@@ -16,13 +16,14 @@ from gnnlayers.graph._arguments import (
 from gnnlayers.graph._cache import cached, clear_cache, offer, set_cache_enabled
 from gnnlayers.graph._groups import Groups, groups_of, note_groups
 from gnnlayers.graph._ptr import CheckPtr, checked_ptr, segments
-from gnnlayers.graph._ranges import as_ids, check_inferred, value_ranges
+from gnnlayers.graph._ranges import as_ids, check_inferred, check_ranges, value_ranges
 from gnnlayers.graph._sparse import as_matrix, index_tensors, pattern_of
 from gnnlayers.graph._stray import has_stray_ids, renumbered, restored
 from gnnlayers.graph.build_csr import Arrays, BuildCSR, checked_index, count_below, sort
 from gnnlayers.graph.csr import CSR, EDGE, RELATION, SOURCE, TARGET
 from gnnlayers.graph.graph import Graph, graph_of
 from gnnlayers.graph.hetero import Block, joined_csr
+from gnnlayers.graph.incoming import EdgeFinder, EdgeList, Incoming
 from gnnlayers.graph.packed import MOST_INCREMENTS, Field, Selection, Tables, gather_fields
 from gnnlayers.graph.packed_csr import PackedCSR
 from gnnlayers.graph.pairs import (
@@ -34,5 +35,7 @@ from gnnlayers.graph.pairs import (
     with_all_pairs,
     with_pairs,
 )
+from gnnlayers.graph.sampling import Sampling, Seeds, new_hops
+from gnnlayers.graph.sampling_reference import Sampled
 
 __all__ = ["Graph", "clear_cache", "set_cache_enabled"]

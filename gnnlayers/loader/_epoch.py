@@ -71,6 +71,13 @@ def _copied_ahead(pack: Pack, selected: list[Any], side: torch.cuda.Stream) -> I
         yield pack.batch(selection, ids, tensors)
 
 
+def as_device(device: Any) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be a device such as 'cuda', got {device!r}") from None
+
+
 def moved(item: Any, device: torch.device | None) -> Any:
     """What PyG's collate made, on the device, and with its `batch` vectors noted."""
     if isinstance(item, Batch):

@@ -12,20 +12,13 @@ import torch_geometric.loader
 from gnnlayers._backend import modes, why_unserved
 from gnnlayers.loader._columns import UnpackableError
 from gnnlayers.loader._datasets import Fingerprint, graphs_of, read
-from gnnlayers.loader._epoch import Epoch, gathered, moved, windows
+from gnnlayers.loader._epoch import Epoch, as_device, gathered, moved, windows
 from gnnlayers.loader._pack import Pack
 
 __all__ = ["DataLoader"]
 
 _log = logging.getLogger("gnnlayers")
 _CPU = torch.device("cpu")
-
-
-def _as_device(device: Any) -> torch.device | None:
-    try:
-        return None if device is None else torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"device must be a device such as 'cuda', got {device!r}") from None
 
 
 class DataLoader(torch_geometric.loader.DataLoader):
@@ -54,7 +47,7 @@ class DataLoader(torch_geometric.loader.DataLoader):
         device: torch.device | str | int | None = None,
         **kwargs: Any,
     ) -> None:
-        self.device = _as_device(device)
+        self.device = as_device(device)
         self._pack: Pack | None = None
         self._packed: Fingerprint | None = None
         self._has_begun = False

@@ -6,7 +6,7 @@ from typing import Any
 from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, NodeSamplerInput, SamplerOutput
 
-from gnnlayers.graph import Graph, incoming_edges
+from gnnlayers.graph import Graph, Incoming
 from gnnlayers.ops import check_fan_outs, sample_neighbors
 
 __all__ = ["NeighborSampler"]
@@ -31,7 +31,7 @@ class NeighborSampler(BaseSampler):
         if isinstance(graph, Data):
             graph = Graph(graph.edge_index, graph.num_nodes)
         check_fan_outs(num_neighbors)
-        incoming_edges(graph)  # sorted here, and not in each worker
+        Incoming.of_graph(graph)  # sorted here, and not in each worker
         self.graph, self.num_neighbors = graph, list(num_neighbors)
 
     def sample_from_nodes(self, index: NodeSamplerInput, **kwargs: Any) -> SamplerOutput:

@@ -6,8 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import as_index
-from gnnlayers.graph import CSR, Graph, checked_index, graph_of, incoming_edges
+from gnnlayers._backend import as_index, runs_direct
+from gnnlayers.graph import (
+    CSR,
+    Graph,
+    Incoming,
+    Sampling,
+    Seeds,
+    checked_index,
+    graph_of,
+    incoming_edges,
+    new_hops,
+)
 
 __all__ = ["Sample", "sample_neighbors"]
 
@@ -30,34 +40,6 @@ def check_fan_outs(num_neighbors: Sequence[int]) -> None:
         raise ValueError(f"num_neighbors must list counts, or -1 for all, got {num_neighbors!r}")
 
 
-def _chosen(degree: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each of `count` distinct places below each degree, the degree's number and the place."""
-    if count < 0 or (count > 64 and count >= degree.max()):
-        owner, starts = torch.repeat_interleave(degree), degree.cumsum(0) - degree
-        return owner, torch.arange(len(owner), device=degree.device) - starts[owner]
-    # Floyd's algorithm takes `count` steps, however large a hub is.
-    steps = torch.arange(count, device=degree.device)[:, None]
-    last = (degree - count).clamp(min=0) + steps
-    places = torch.randint(2**62, last.shape, device=degree.device) % (last + 1)
-    for step in range(1, count):
-        taken = (places[:step] == places[step]).any(0)
-        torch.where(taken, last[step], places[step], out=places[step])
-    owner, turn = (steps < degree).T.nonzero().unbind(1)
-    return owner, places[turn, owner]
-
-
-def _joined(nodes: Tensor, reached: Tensor) -> tuple[Tensor, Tensor]:
-    """`nodes` followed by those that are new, and the places of `reached` among them."""
-    known = len(nodes)
-    ids, inverse = torch.cat([nodes, reached]).unique(return_inverse=True)
-    numbers = torch.arange(known + len(ids), device=ids.device)
-    place = torch.full_like(inverse[: len(ids)], known)
-    place.scatter_reduce_(0, inverse[:known], numbers[:known], "amin")
-    new = (place == known).nonzero()[:, 0]
-    place[new] = numbers[known : known + len(new)]
-    return torch.cat([nodes, ids[new]]), place[inverse[known:]]
-
-
 def sample_neighbors(graph: Graph, seeds: Tensor, num_neighbors: Sequence[int]) -> Sample:
     """Draws, hop by hop, incoming edges of the nodes that the last hop reached first.
 
@@ -69,26 +51,19 @@ def sample_neighbors(graph: Graph, seeds: Tensor, num_neighbors: Sequence[int]) 
     >>> sample.nodes.tolist(), sample.edges.tolist()
     ([3, 2, 1], [2, 1])
     """
-    adj, incoming = incoming_edges(graph)
-    perm, rowptr = incoming.perm, incoming.rowptr
+    incoming = Incoming.of_graph(graph)
     check_fan_outs(num_neighbors)
-    nodes = checked_index(as_index("seeds", seeds, (None,)), "seeds", graph.size[1])
-    nodes, indices = nodes.to(graph.device), adj.indices
-    hops, added, done = [(nodes[:0].long(),) * 3], [len(nodes)], 0
-    for count in num_neighbors:
-        frontier = nodes[done:]
-        first = rowptr[frontier].long()
-        owner, place = _chosen(rowptr[frontier + 1] - first, count if len(frontier) else 0)
-        edges = first[owner] + place if perm is None else perm[first[owner] + place].long()
-        target, done = owner + done, len(nodes)
-        nodes, source = _joined(nodes, indices["source"][edges])
-        hops.append((source, target, edges))
-        added.append(len(nodes) - done)
+    ids = checked_index(as_index("seeds", seeds, (None,)), "seeds", graph.size[1])
+    ids, hops = ids.to(graph.device, torch.long), new_hops([[count] for count in num_neighbors])
+    call = Sampling(incoming, Seeds(ids, [len(ids)]), hops)
+    # A GPU takes the reference, which gives the same sample, until its kernel has been tested.
+    found = call.kernel() if ids.is_cpu and runs_direct([ids]) else call.reference()
+    (nodes,), (edges,) = found.nodes, found.edges
 
-    source, target, edges = (torch.cat(parts) for parts in zip(*hops, strict=True))
-    own, sizes = {"source": source.int(), "target": target.int()}, dict(adj.sizes)
-    if "relation" in indices:
-        own["relation"] = indices["relation"][edges]
-    sizes["source"] = sizes["target"] = len(nodes)
+    adj = incoming_edges(graph)[0]
+    own = {"source": found.sources[0].int(), "target": found.targets[0].int()}
+    if "relation" in adj.indices:
+        own["relation"] = adj.indices["relation"][edges]
+    sizes = adj.sizes | {"source": len(nodes), "target": len(nodes)}
     part = graph_of(CSR(own, sizes, ordered=("target",)))
-    return Sample(part, nodes.long(), edges, added, [len(hop[0]) for hop in hops[1:]])
+    return Sample(part, nodes, edges, found.node_counts[0], found.edge_counts[0])
