@@ -5,9 +5,11 @@
 namespace gnnlayers {
 namespace {
 
-std::vector<int64_t> integers(py::handle sequence) {
+// A fan-out may be any Python integer. Beyond the most edges, all mean the same.
+std::vector<int64_t> counts(py::handle sequence) {
   std::vector<int64_t> values;
-  for (const py::handle value : sequence) values.push_back(value.cast<int64_t>());
+  for (const py::handle value : sequence)
+    values.push_back(lesser<int64_t>(PyNumber_AsSsize_t(value.ptr(), nullptr), kMostRows));
   return values;
 }
 
@@ -35,7 +37,7 @@ py::tuple call_sample_neighbors(Call& call, py::handle given) {
                 address<double>(call.contiguous(GNN_FIELD(edges, "weight"))),
                 longs(hidden),
                 hidden.is_none() ? 0 : length(hidden)};
-  args.node_ptr = integers(GNN_FIELD(edges, "node_ptr"));
+  args.node_ptr = counts(GNN_FIELD(edges, "node_ptr"));
   for (const py::handle relation : GNN_FIELD(edges, "relations")) {
     args.relations.push_back({GNN_FIELD(relation, "source_type").cast<int>(),
                               GNN_FIELD(relation, "target_type").cast<int>(),
@@ -44,10 +46,10 @@ py::tuple call_sample_neighbors(Call& call, py::handle given) {
   }
   for (const py::handle hop : GNN_FIELD(given, "hops"))
     args.hops.push_back(
-        {integers(GNN_FIELD(hop, "fan_outs")), GNN_FIELD(hop, "key").cast<uint64_t>()});
+        {counts(GNN_FIELD(hop, "fan_outs")), GNN_FIELD(hop, "key").cast<uint64_t>()});
   args.replace = GNN_FIELD(given, "replace").cast<bool>();
   args.latest = GNN_FIELD(given, "latest").cast<bool>();
-  args.seed_counts = integers(GNN_FIELD(seeds, "counts"));
+  args.seed_counts = counts(GNN_FIELD(seeds, "counts"));
   args.seeds = longs(ids);
   args.trees = longs(GNN_FIELD(seeds, "trees"));
   args.limits = longs(GNN_FIELD(seeds, "limits"));

@@ -35,7 +35,7 @@ from gnnlayers.graph.pairs import (
     with_all_pairs,
     with_pairs,
 )
-from gnnlayers.graph.sampling import Sampling, Seeds, new_hops
+from gnnlayers.graph.sampling import Sampling, Seeds, new_hops, select_on_host
 from gnnlayers.graph.sampling_reference import Sampled
 
 __all__ = ["Graph", "clear_cache", "set_cache_enabled"]

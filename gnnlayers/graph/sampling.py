@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import MOST_ROWS, core, fall_back, runs_direct, why_unserved
+from gnnlayers._backend import core, fall_back, runs_direct, why_unserved
 from gnnlayers.graph.incoming import Incoming
 from gnnlayers.graph.sampling_reference import Sampled, sample_in_torch
 
@@ -28,10 +28,7 @@ class Hop(NamedTuple):
 def new_hops(fan_outs: Sequence[Sequence[int]]) -> list[Hop]:
     """With keys from torch's CPU generator, for which no device waits."""
     keys = torch.randint(2**62, (len(fan_outs),), device="cpu").tolist()
-    return [
-        Hop([min(count, MOST_ROWS) for count in counts], key)
-        for counts, key in zip(fan_outs, keys, strict=True)
-    ]
+    return [*map(Hop, fan_outs, keys)]
 
 
 class Sampling(NamedTuple):
@@ -65,3 +62,11 @@ class Sampling(NamedTuple):
 
     def reference(self) -> Sampled:
         return sample_in_torch(self)
+
+
+def select_on_host(values: Tensor, dim: int, index: Tensor, pin: bool) -> Tensor:
+    """`index_select` into pinned memory or huge pages. In others, page faults are most of it."""
+    shape = [*values.shape]
+    shape[dim] = len(index)
+    out = values.new_empty(shape, pin_memory=True) if pin else core.empty(values, *shape)
+    return torch.index_select(values, dim, index, out=out)

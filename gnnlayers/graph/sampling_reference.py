@@ -21,7 +21,7 @@ class Sampled(NamedTuple):
     nodes: Sequence[Tensor]  # of each type: ids among that type's, the seeds first
     trees: Sequence[Tensor] | None
     sources: Sequence[Tensor]  # of each relation: places in `nodes`
-    targets: Sequence[Tensor]
+    targets: Sequence[Tensor]  # each lies right behind its `sources`, in one storage
     edges: Sequence[Tensor]  # ids among the relation's
     node_counts: list[list[int]]  # of each type: the seeds, and then those that each hop adds
     edge_counts: list[list[int]]  # of each relation and hop
@@ -168,6 +168,7 @@ def sample_in_torch(call: "Sampling") -> Sampled:
         known, first_task = [*map(len, nodes)], 0
         for relation, count, own in zip(edges.relations, hop.fan_outs, drawn, strict=True):
             source_type, target_type = relation.source_type, relation.target_type
+            count = min(count, MOST_ROWS)
             done = known[target_type] - node_counts[target_type][-1]
             frontier = nodes[target_type][done : known[target_type]]
             task, at = _drawn(call, relation, frontier, count, _Random(hop.key, first_task))

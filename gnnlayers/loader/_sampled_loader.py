@@ -12,7 +12,7 @@ from gnnlayers._backend import modes
 from gnnlayers.loader._epoch import Epoch, as_device, moved
 from gnnlayers.loader._sampler import Options, Sampler
 from gnnlayers.loader._sorted_graph import SortedGraph, edge_stores
-from gnnlayers.loader._subgraph import Labels, offer_csr, subgraph
+from gnnlayers.loader._subgraph import Labels, Subgraph
 
 _CPU = torch.device("cpu")
 
@@ -93,10 +93,8 @@ class SampledLoader(DataLoader[Any]):
         if self.transform_sampler_output:
             out = self.transform_sampler_output(out)
         device = self.device if get_worker_info() is None else None
-        batch = subgraph(self.data, out, self._labels(out.metadata), device)
-        is_as_drawn = self.subgraph_type == "directional" and not self.transform_sampler_output
-        if is_as_drawn and isinstance(out.row, Tensor) and "edge_index" in batch:
-            offer_csr(batch.edge_index, out)
+        as_drawn = self.subgraph_type == "directional" and not self.transform_sampler_output
+        batch = Subgraph(self.data, out, self._labels(out.metadata), device, as_drawn).batch()
         return batch if self.transform is None else self.transform(batch)
 
     def __iter__(self) -> Any:

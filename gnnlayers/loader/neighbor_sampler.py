@@ -16,6 +16,9 @@ class NeighborSampler(BaseSampler):
     """`gnnlayers.ops.sample_neighbors` for PyG's `NodeLoader`, which then gives the batches of a
     `NeighborLoader`: seeds first, and every node and edge attribute, `edge_type` included.
 
+    It knows no times, and PyG's `NeighborLoader` drops `time_attr` when it is given a sampler.
+    For times and all other options, use `gnnlayers.loader.NeighborLoader`.
+
     Args:
         graph: A `Graph` of the loader's `edge_index`, or the loader's `Data`. Its device samples.
         num_neighbors: The edges to draw for a node at each hop; -1 takes all.

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.data import Data, HeteroData
 
+from gnnlayers._backend.modules import module_for
 from gnnlayers.loader import LinkNeighborLoader, NeighborLoader
 
 from support import native_calls, reference_route
@@ -342,3 +343,11 @@ def test_an_induced_subgraph_has_all_edges_among_its_nodes(device):
             assert all(ids[k][store.edge_index[k]].equal(whole[k, store.e_id]) for k in (0, 1))
             assert "num_sampled_edges" not in store
         assert len(batch["b"].n_id) < NODES["b"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_is_waited_for_twice_a_hop_whatever_the_types():
+    loader = NeighborLoader(typed_graph(0), [2, 2, 2], "a", device="cuda")
+    before = module_for("cuda").syncs()
+    loader([0, 1])
+    assert module_for("cuda").syncs() - before == 6

@@ -293,6 +293,19 @@ def test_sampled_steps_are_replayed(device, kind):
     assert Twins(model, device).run(list(loader)).replays >= 5
 
 
+def test_a_step_that_trims_is_not_replayed(device):
+    model = pyg.GraphSAGE(WIDTH, 4, 2).to(device, torch.float64)
+
+    @gnnlayers.capture(model, pad=True)
+    def step(b):
+        hops = b.num_sampled_nodes, b.num_sampled_edges
+        return model(b.x, b.edge_index, None, None, None, None, *hops)[: b.batch_size]
+
+    loader = NeighborLoader(plain(160, 1500), [3, 3], batch_size=16, device=device)
+    with torch.no_grad(), pytest.raises(gnnlayers.FallbackError, match="capture would leave"):
+        [*map(step, loader)]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
