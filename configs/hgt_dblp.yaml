@@ -12,9 +12,12 @@ model:
       class_path: gnnlayers.models.HGT
       init_args:
         hidden_channels: 64
-        num_layers: 2
+        num_layers: 3
         heads: 4
         dropout: 0.5
+        norm: true
+        num_embeddings:  # conferences have no features
+          conference: 20
     optimizer:
       class_path: torch.optim.Adam
       init_args:

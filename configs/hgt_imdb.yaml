@@ -15,6 +15,7 @@ model:
         num_layers: 2
         heads: 4
         dropout: 0.5
+        norm: true
     optimizer:
       class_path: torch.optim.Adam
       init_args:

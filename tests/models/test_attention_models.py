@@ -37,6 +37,28 @@ def test_hgt_keeps_the_features_of_a_type_that_nothing_reaches(device):
     assert_near(model(x, graph), tracked(by_pyg))
 
 
+def test_hgt_embeds_a_type_without_features_and_normalizes_each_layer(device):
+    hosts = "venue", "hosts", "paper"
+    given = {"venue": 1, "paper": 5}, 8, 2, [hosts], "paper"
+    model = HGT(*given, num_layers=1, num_embeddings={"venue": 40}, norm=True).to(device)
+    x = {"venue": torch.ones(40, 1, device=device), "paper": leaf(30, 5, device=device)}
+    graph = {hosts: awkward_graph(device, 40, 30, hub=5)[0]}
+
+    def by_hand():
+        paper = model.embed({"paper": x["paper"]})["paper"].relu()
+        out = model.convs[0]({"venue": model.tables["venue"].weight, "paper": paper}, graph)
+        return model.classify(torch.nn.functional.layer_norm(out["paper"], [8]))
+
+    torch.testing.assert_close(model(x, graph), by_hand())
+    ids, renamed = torch.arange(40, device=device).flip(0), graph[hosts].clone()
+    renamed[0] = 39 - renamed[0]
+    torch.testing.assert_close(model(x | {"venue": ids}, {hosts: renamed}), by_hand())
+    with pytest.raises(ValueError, match=r"x\['venue'\] must hold node ids"):
+        model(x | {"venue": x["venue"][:7]}, graph)
+    with pytest.raises(ValueError, match=r"num_embeddings has \['city'\]"):
+        HGT(*given, num_embeddings={"city": 3})
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="heads must divide"):
         GAT(5, 12, 3, heads=5)
