@@ -1,7 +1,9 @@
 """What torch is doing around a call. The only file that asks torch's private functions."""
 
+import itertools
+import operator
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +42,9 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 _functorch = torch._C._functorch
 _WORLD = getattr(getattr(torch.distributed, "distributed_c10d", None), "_world", None)
 _module = torch.nn.modules.module
+_hooks_of = operator.itemgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
 GLOBAL_HOOKS = (
     _module._global_forward_pre_hooks,
     _module._global_forward_hooks,
@@ -113,6 +118,13 @@ def is_hooked(module: torch.nn.Module) -> bool:
                 if not isinstance(getattr(hook, "__self__", None), ModuleTracker):
                     return True
     return False
+
+
+def are_hooked(modules: Sequence[torch.nn.Module]) -> bool:
+    """Whether any `is_hooked`, without a Python call for each."""
+    states = [*map(vars, modules)]
+    is_replaced = any(map(operator.contains, states, itertools.repeat("forward")))
+    return is_replaced or any(map(any, map(_hooks_of, states))) or is_hooked(modules[0])
 
 
 def is_replayed() -> bool:

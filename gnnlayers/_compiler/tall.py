@@ -66,7 +66,7 @@ class TallOps(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__:
             view = func(*args)
-            self._slice = _slice_of(*args, view) if is_tall(view) else None
+            self._slice = _slice_of(args[0], args[1], view) if is_tall(view) else None
             return view
         # A checkpoint in the layer runs its part again without this mode, and expects the same ops.
         if func in FASTER and modes.saved_tensors_hooks() == self._hooks:

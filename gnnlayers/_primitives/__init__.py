@@ -12,6 +12,7 @@ from gnnlayers._primitives.live_rows import LARGEST_TABLE, LiveIndex, table_sum
 from gnnlayers._primitives.matmul import (
     MANY_ROWS,
     Factors,
+    Rows,
     grouped_matmul,
     segment_matmul,
     suits_segment_matmul,

@@ -22,7 +22,7 @@ from gnnlayers.graph._stray import has_stray_ids, renumbered, restored
 from gnnlayers.graph.build_csr import Arrays, BuildCSR, checked_index, count_below, sort
 from gnnlayers.graph.csr import CSR, EDGE, RELATION, SOURCE, TARGET
 from gnnlayers.graph.graph import Graph, graph_of
-from gnnlayers.graph.hetero import Block, joined_csr
+from gnnlayers.graph.hetero import Block, Segments, joined_csr, on_device, segments_of
 from gnnlayers.graph.incoming import EdgeFinder, EdgeList, Incoming
 from gnnlayers.graph.packed import MOST_INCREMENTS, Field, Selection, Tables, gather_fields
 from gnnlayers.graph.packed_csr import PackedCSR

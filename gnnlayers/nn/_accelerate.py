@@ -7,6 +7,7 @@ import torch
 from torch_geometric.nn import MessagePassing
 
 import gnnlayers.nn
+from gnnlayers.nn._hetero.graph_module import FusedGraphModule, can_fuse, set_base
 from gnnlayers.nn._propagate import Traced, traced
 from gnnlayers.nn._pyg import DropIn, FusedConv, change_class
 
@@ -72,6 +73,9 @@ def accelerate(model: Model) -> Model:
         elif isinstance(module, MessagePassing) and not isinstance(module, DropIn | Traced):
             module.__class__ = traced(module.__class__)
             _log.info("took over the messages of %s (%s)", name, kind)
+        elif can_fuse(module):
+            set_base(module, FusedGraphModule).recompile()
+            _log.info("joined the types of %s (%s)", name, kind)
     return model
 
 
@@ -87,6 +91,9 @@ def restore(model: Model) -> Model:
             _log.info("restored %s (%s)", name, kind)
         elif isinstance(module, Traced) and "_stock" in vars(type(module)):
             module.__class__ = module._stock
+            _log.info("restored %s (%s)", name, kind)
+        elif isinstance(module, FusedGraphModule):
+            set_base(module, torch.fx.GraphModule).recompile()
             _log.info("restored %s (%s)", name, kind)
         elif isinstance(module, DropIn):
             _log.warning("left %s (%s): it is a subclass of a gnnlayers layer", name, kind)

@@ -17,7 +17,7 @@ from torch_geometric.nn import MessagePassing
 
 from gnnlayers._backend import modes, unasked
 from gnnlayers._compiler import WATCHING, TallOps, Trace, is_tall, note_untraced, why_untraceable
-from gnnlayers.nn._pyg import DRIVERS, HOOKS
+from gnnlayers.nn._pyg import DRIVERS, HOOKS, fuse_conversion
 
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
@@ -130,6 +130,11 @@ def _setattr(self: Any, name: str, value: Any) -> None:
         vars(self).pop("propagate", None)
 
 
+def _reset_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
+    fuse_conversion()
+    return self._stock.reset_parameters(self, *args, **kwargs)
+
+
 def _reduce_ex(self: Any, protocol: int) -> Any:
     return _new, (self._stock,), self.__getstate__()
 
@@ -146,6 +151,7 @@ def traced(stock: Any) -> type:
     members = {
         **{name: _driver(stock, name) for name in DRIVERS},
         "forward": _forward(stock),
+        "reset_parameters": _reset_parameters,
         "_stock": stock,
         "_set_jittable_templates": _set_templates,
         "__setstate__": _setstate,

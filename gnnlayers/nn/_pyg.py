@@ -5,12 +5,17 @@ If PyG renames one, the layers fall back to PyG's own code: that costs speed, ne
 
 import functools
 import inspect
+import itertools
+import operator
+import sys
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch_geometric
 from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
+from torch_geometric.nn.to_hetero_transformer import ToHeteroTransformer
 
 from gnnlayers._backend import fall_back, has_unusual_parameter, modes, why_redefined
 
@@ -39,6 +44,7 @@ _REDUCERS = {
     "min": ("min", aggr.MinAggregation),
     "max": ("max", aggr.MaxAggregation),
 }
+REDUCE_OF = {kind: reduce for reduce, kind in _REDUCERS.values()}
 
 
 def _is_pygs(definition: Any) -> bool:
@@ -186,6 +192,40 @@ def _make_plan(
 _plans = functools.lru_cache(256)(_make_plan)
 
 
+def stock_class(kind: Any) -> Any:
+    """PyG's class, if this is that or ours for it, and nobody has patched its steps; else None."""
+    stock = kind._stock if _is_ours(kind) or ("_stock" in vars(kind) and _is_pygs(kind)) else kind
+    methods = [getattr(own, name, None) for own in (kind, stock) for name in _STEPS]
+    methods += [getattr(stock, "forward", None)]
+    drivers = [getattr(getattr(stock, name, None), "__module__", None) for name in DRIVERS]
+    return stock if all(map(_is_pygs, methods)) and all(map(_has_pygs_drivers, drivers)) else None
+
+
+_watchers = operator.itemgetter(*HOOKS, "_explain")
+_arrangement = operator.itemgetter("_decomposed_layers", "flow", "node_dim")
+_USUAL = {(1, "source_to_target", 0), (1, "source_to_target", -2)}
+
+
+def are_plain(layers: Sequence[Any]) -> bool:
+    """Whether each one's `propagate` takes its class's steps over rows of nodes, unwatched."""
+    states = [*map(vars, layers)]
+    try:
+        is_watched = any(itertools.chain.from_iterable(map(_watchers, states)))
+        is_usual = {*map(_arrangement, states)} <= _USUAL
+    except KeyError:
+        return False
+    return is_usual and not is_watched and {*_STEPS, *DRIVERS}.isdisjoint(set().union(*states))
+
+
+def fuse_conversion() -> None:
+    """For `reset_parameters` to call. `to_hetero` has no hook, but it resets each copy of a
+    layer, and the model that it is making can be found then."""
+    if isinstance(caller := sys._getframe(2).f_locals.get("self"), ToHeteroTransformer):
+        from gnnlayers.nn._hetero.graph_module import FusedGraphModule, set_base
+
+        set_base(caller.gm, FusedGraphModule)
+
+
 class FusedConv(DropIn):
     """Goes before a PyG `MessagePassing` layer in a layer's bases. Its `forward` begins with
     `_plan`, and goes to PyG's if that gives None."""
@@ -200,6 +240,10 @@ class FusedConv(DropIn):
         # Noted now, since a user may patch PyG's class itself.
         steps = {name: getattr(cls._stock, name, None) for name in _STEPS}
         cls._fused_steps = [(name, s if _is_pygs(s) else None) for name, s in steps.items()]
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        fuse_conversion()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

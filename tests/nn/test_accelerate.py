@@ -58,7 +58,7 @@ class TwoLayers(torch.nn.Module):
 
 def test_the_tests_know_every_layer():
     by_graph = [*nn.norm.__all__, *nn.pool.__all__]  # see test_by_graph.py
-    assert sorted(LAYERS + by_graph) == sorted(nn.__all__)
+    assert sorted([*LAYERS, *by_graph, "HeteroConv"]) == sorted(nn.__all__)
 
 
 @each_drop_in
@@ -133,7 +133,7 @@ def test_hetero_conv(device):
         CITES: pyg.GCNConv(-1, 4),
         WRITTEN: pyg.GATConv((-1, -1), 4, add_self_loops=False),
     }
-    assert_accelerates(pyg.HeteroConv(convs), device, *hetero_inputs(device), converted=3)
+    assert_accelerates(pyg.HeteroConv(convs), device, *hetero_inputs(device), converted=4)
 
 
 @pytest.mark.parametrize("width", [8, -1])

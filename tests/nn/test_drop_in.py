@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::gnnlayers.FallbackWarning")
 def test_every_name_of_pygs_is_there():
     names = [name for name in dir(pyg) if not name.startswith("_")]
     own = {*DROP_INS, *nn.norm.__all__, *nn.pool.__all__, "conv", "dense", "norm", "pool"}
+    own.add("HeteroConv")
     assert {name for name in names if getattr(nn, name) is not getattr(pyg, name)} == own
     assert {*names} < {*dir(nn)}
     assert (nn.conv.MessagePassing, nn.dense.Linear) == (pyg.MessagePassing, pyg.Linear)

@@ -8,6 +8,7 @@ from gnnlayers.nn.conv.gatv2_conv import GATv2Conv
 from gnnlayers.nn.conv.gcn_conv import GCNConv
 from gnnlayers.nn.conv.generalized_relational_conv import GeneralizedRelationalConv
 from gnnlayers.nn.conv.gin_conv import GINConv, GINEConv
+from gnnlayers.nn.conv.hetero_conv import HeteroConv
 from gnnlayers.nn.conv.hgt_conv import HGTConv
 from gnnlayers.nn.conv.rgat_conv import RGATConv
 from gnnlayers.nn.conv.rgcn_conv import FastRGCNConv, RGCNConv
@@ -23,6 +24,7 @@ __all__ = [
     "GINEConv",
     "GeneralizedRelationalConv",
     "HGTConv",
+    "HeteroConv",
     "RGATConv",
     "RGCNConv",
     "SAGEConv",

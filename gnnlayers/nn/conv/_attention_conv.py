@@ -24,7 +24,7 @@ from gnnlayers.nn._children import is_unhooked
 from gnnlayers.nn._pyg import FusedConv, Plan
 from gnnlayers.nn.conv._neighbor_conv import Pair, Size, graph_size
 
-_FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "min", "max": "max"}
+FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "min", "max": "max"}
 _FALSE_ASKS_TOO = __version__.startswith("2.7.")  # for the GATs' weights
 
 
@@ -42,7 +42,7 @@ class AttentionConv(FusedConv):
 
     def _why_unfused(self, x: Any, edge_index: Any) -> str | None:
         fill = self.__dict__.get("fill_value")
-        if isinstance(fill, str) and fill not in _FILLS and getattr(self, "edge_dim", None):
+        if isinstance(fill, str) and fill not in FILLS and getattr(self, "edge_dim", None):
             return f"fill_value={fill!r} is not sum, mean, min or max"
         return super()._why_unfused(x, edge_index)
 
@@ -113,7 +113,7 @@ class LoopedAttentionConv(AttentionConv):
         fill, loops = self.fill_value, looped.num_edges - adj.num_edges
         shape = *edge_attr.shape[:-2], loops, edge_attr.shape[-1]
         if isinstance(fill, str):
-            own = _over_others(adj, edge_attr.movedim(-2, 0), _FILLS[fill])[:loops]
+            own = _over_others(adj, edge_attr.movedim(-2, 0), FILLS[fill])[:loops]
             own = own.movedim(0, -2)
         elif isinstance(fill, Tensor):
             # A vector is one loop's features, unless those are a single number.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gnnlayers._backend import check_factor, snapshot
+from gnnlayers._backend import FLOATS, autocast, check_factor, modes, runs_direct, snapshot, unasked
 from gnnlayers._primitives import Factors, grouped_matmul, suits_segment_matmul
 from gnnlayers.nn._children import unhooked_parameters
 from gnnlayers.nn._pyg import Plan
@@ -42,3 +42,27 @@ def apply_linears(plan: Plan, *calls: tuple[Any, Tensor]) -> Sequence[Tensor]:
 def merged_product(x: Tensor, linear: Any, merged: Tensor) -> Tensor:
     """`x @ merged`, in place of `linear(x)` and a further product. A frozen one does not save x."""
     return (x if linear.weight.requires_grad else snapshot(x, merged)) @ merged
+
+
+def grouped_linears(linears: Sequence[Any], xs: Sequence[Any]) -> Sequence[Tensor]:
+    """Each one's `linear(x)`, by one grouped matmul if nothing can tell."""
+    if modes.is_eager() and (factors := _factors(linears, xs)) is not None:
+        with unasked():
+            return grouped_matmul(factors)
+    return [linear(x) for linear, x in zip(linears, xs, strict=True)]
+
+
+def _factors(linears: Sequence[Any], xs: Sequence[Any]) -> list[Factors] | None:
+    found = []
+    for linear, x in zip(linears, xs, strict=True):
+        parameters = unhooked_parameters(linear) or unhooked_parameters(linear, torch.nn.Linear)
+        is_matrix = type(x) in modes.PLAIN and x.layout == torch.strided and x.dim() == 2
+        if parameters is None or not is_matrix or x.shape[1] != parameters[0].shape[1]:
+            return None
+        weight, bias = parameters
+        found.append(
+            Factors(autocast(x), autocast(weight).T, bias if bias is None else autocast(bias))
+        )
+    tensors = [tensor for factors in found for tensor in factors if tensor is not None]
+    is_alike = len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1
+    return found if is_alike and tensors[0].dtype in FLOATS and runs_direct(tensors) else None

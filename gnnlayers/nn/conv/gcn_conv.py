@@ -19,7 +19,7 @@ from gnnlayers.nn.conv._neighbor_conv import NeighborConv, checked_weight
 __all__ = ["GCNConv"]
 
 
-def _with_loop_weights(adj: CSR, weight: Tensor, fill: float, adds: bool) -> Tensor:
+def with_loop_weights(adj: CSR, weight: Tensor, fill: float, adds: bool) -> Tensor:
     """For `adj.with_loops()`. A node's last loop keeps its weight, and a new one gets `fill`. With
     `adds`, all gain it."""
     target, nodes = adj.index(TARGET), adj.size(TARGET)
@@ -32,7 +32,7 @@ def _with_loop_weights(adj: CSR, weight: Tensor, fill: float, adds: bool) -> Ten
     return torch.cat([weight, own + fill if adds else torch.where(last < 0, fill, own)])
 
 
-def _inverse_root_degree(adj: CSR, weight: Tensor | None, like: Tensor) -> Tensor:
+def inverse_root_degree(adj: CSR, weight: Tensor | None, like: Tensor) -> Tensor:
     """Of each node's weighted in-degree, and 0 where that is 0, in the accumulator's type."""
     if weight is None and adj.mask is None:
         name = adj.roles[0] + (" roots 64" if like.dtype == torch.float64 else " roots 32")
@@ -95,9 +95,9 @@ class GCNConv(NeighborConv, torch_geometric.nn.GCNConv):
         if loops and weight is not None:
             # As in PyG, `improved` has no effect without edge weights, and a matrix's loops grow.
             fill = 2.0 if self.improved else 1.0
-            weight = _with_loop_weights(adj, weight, fill, adds=values is not None)
+            weight = with_loop_weights(adj, weight, fill, adds=values is not None)
         adj = adj.with_loops() if loops else adj
-        scale = _inverse_root_degree(adj, weight, rows)
+        scale = inverse_root_degree(adj, weight, rows)
         alike = rows.dtype == x.dtype == (x if bias is None else bias).dtype
         if alike and weight is None and plan.takes_epilogue and rows.dim() == 2:
             message = Message("copy", Operand(rows, SOURCE), weight=Operand(scale, SOURCE))

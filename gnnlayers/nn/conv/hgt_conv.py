@@ -127,7 +127,7 @@ class HGTConv(FusedConv, torch_geometric.nn.HGTConv):
             )
         heads, relations, nodes = self.heads, len(self.edge_types), rows.shape[0]
         edges_of = [unpacked(graph, self.flow)[0] for graph in graphs.values()]
-        adj = joined_csr(edges_of, blocks, nodes, relations, rows.device)
+        adj = joined_csr(edges_of, blocks, (nodes, nodes), relations, rows.device)
 
         width = self.out_channels // heads
         key_maps, value_maps = (
