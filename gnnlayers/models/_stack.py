@@ -20,7 +20,7 @@ def layer_widths(
 def check_features(model: str, x: Tensor | None) -> None:
     """A data set without features gives None, or in a sampled batch the nodes' ids."""
     if x is None or not x.is_floating_point():
-        raise ValueError(f"x is missing: {model} needs a data set with node features")
+        raise ValueError(f"x is missing: {model} needs node features; or set data.id_channels")
 
 
 def run_stack(
@@ -29,10 +29,11 @@ def run_stack(
     graph: Graph,
     activation: Callable[[Tensor], Tensor],
     dropout: nn.Dropout,
+    **edge_values: Tensor | None,
 ) -> Tensor:
     """The layers in turn, with the activation and then the dropout between them."""
     first, *rest = convs
-    out = first(x, graph)
+    out = first(x, graph, **edge_values)
     for conv in rest:
-        out = conv(dropout(activation(out)), graph)
+        out = conv(dropout(activation(out)), graph, **edge_values)
     return out

@@ -33,7 +33,9 @@ class GraphSAGE(nn.Module):
         self.convs = nn.ModuleList(SAGEConv(*pair) for pair in widths)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, graph: Graph) -> Tensor:
+    def forward(self, x: Tensor, graph: Graph, edge_weight: Tensor | None = None) -> Tensor:
         """Maps features `[N, in_channels]` to `[N, out_channels]`."""
         check_features("GraphSAGE", x)
-        return run_stack(self.convs, x, graph, nn.functional.relu, self.dropout)
+        return run_stack(
+            self.convs, x, graph, nn.functional.relu, self.dropout, edge_weight=edge_weight
+        )

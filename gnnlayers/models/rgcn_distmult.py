@@ -38,11 +38,15 @@ class RGCNDistMult(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
 
+    def embed(self, graph: Graph) -> Tensor:
+        """The entities' vectors `z`."""
+        return self.encoder(self.entity, graph)
+
     def forward(
         self, graph: Graph, source: Tensor, relation: Tensor, candidates: Tensor | None = None
     ) -> Tensor:
         """Scores the answers to `B` queries `(source, relation, ?)`: all entities, as `[B, N]`, or
         the `[B, K]` `candidates`."""
-        z = self.dropout(self.encoder(self.entity, graph))
+        z = self.dropout(self.embed(graph))
         scores = (z[source] * self.relation[relation]) @ z.T
         return scores if candidates is None else scores.gather(1, candidates)

@@ -3,55 +3,49 @@
 import os
 import pickle
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zipfile
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-KEY, FORMAT = "gnnlayers", 1
+from gnnlayers.train._files import replacing
+from gnnlayers.train._migration import from_format_1
+
+KEY, FORMAT = "gnnlayers", 2
 LAST = "last.ckpt"
+
+_DAMAGE = zipfile.BadZipFile, RuntimeError, EOFError, OSError, ValueError, pickle.UnpicklingError
 
 
 def checked_record(checkpoint: Any) -> dict[str, Any]:
-    """Our part of a checkpoint."""
+    """Our part of a checkpoint, in today's format."""
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise ValueError("ckpt_path is not a checkpoint of gnnlayers")
-    if (found := checkpoint[KEY]["format"]) != FORMAT:
+    if (found := checkpoint[KEY]["format"]) not in (1, FORMAT):
         raise ValueError(f"ckpt_path has format {found}, and not {FORMAT}: upgrade gnnlayers")
-    return checkpoint[KEY]
+    return from_format_1(checkpoint[KEY]) if found == 1 else checkpoint[KEY]
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"--ckpt_path {str(path)!r} is not a file")
     try:
+        # torch writes checksums, but does not read them.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+    except _DAMAGE as error:
         cure = "pass one that `gnnlayers fit` has written"
         raise ValueError(
             f"--ckpt_path {str(path)!r} is damaged or no checkpoint: {cure}"
         ) from error
-    checked_record(checkpoint)
+    checkpoint[KEY] = checked_record(checkpoint)
     return checkpoint
-
-
-@contextmanager
-def replacing(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
-    """Opens a file that takes the place of `path` once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        with draft.open(mode, **options) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -60,9 +54,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):
             return super().save_checkpoint(checkpoint, path, storage_options)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path), "wb") as file:
-            torch.save(checkpoint, file)
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # torch hides a full disk behind its failure to close the archive.
+                raise (error.__context__ or error) from None
 
 
 class SaveLast(Checkpoint):

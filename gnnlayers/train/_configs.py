@@ -5,6 +5,8 @@ from typing import Any
 
 import jsonargparse
 
+from gnnlayers.train._checkpoints import read_checkpoint
+
 __all__ = ["config_names", "find_config", "instantiate", "resolve_configs"]
 
 _PACKAGE = Path(__file__).parents[1]
@@ -21,6 +23,9 @@ def config_names() -> list[str]:
 def find_config(file_or_name: str) -> Path:
     """Returns the given file, or else the bundled config of that name."""
     if Path(file_or_name).is_file():
+        if Path(file_or_name).suffix == ".ckpt":
+            read_checkpoint(file_or_name)
+            raise ValueError(f"--config {file_or_name!r} is a checkpoint: pass it as --ckpt_path")
         return Path(file_or_name)
     if file_or_name in config_names():
         return _FOLDER / f"{file_or_name}.yaml"
@@ -34,7 +39,11 @@ def instantiate(base: type, config: dict[str, Any]) -> Any:
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=base)
     make = getattr(parser, "instantiate", None) or parser.instantiate_classes
-    return make(parser.parse_object({"value": config})).value
+    try:
+        parsed = parser.parse_object({"value": config})
+    except jsonargparse.ArgumentError as error:
+        raise ValueError(str(error).splitlines()[-1].strip(" -")) from None
+    return make(parsed).value
 
 
 def resolve_configs(args: list[str]) -> tuple[list[str], list[Path]]:

@@ -3,14 +3,20 @@
 import logging
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from gnnlayers.train._extra import CURE
+
+_PACKAGE = Path(__file__).parents[1]
+_EXTRAS = {"openpyxl": "train", "rdflib": "train", "scipy": "train", "rdkit": "molecules"}
 
 # The lines that jsonargparse puts around a cause.
 _WRAPPING = re.compile(
@@ -38,14 +44,32 @@ def as_short_errors() -> Iterator[None]:
     """For the steps before training, whose errors are about what the user gave."""
     try:
         yield
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, ImportError, MisconfigurationException) as error:
         # The parser buries a constructor's complaint in a dump of the whole config.
         cause: BaseException = error
         while _WRAPPING.match(str(cause)) and cause.__cause__:
             cause = cause.__cause__
-        if isinstance(cause, ModuleNotFoundError) and cause.name in ("pandas", "rdflib", "scipy"):
-            fail(f"this data set needs {cause.name}: {CURE}")
+        missing = (
+            cause.name.partition(".")[0] if isinstance(cause, ImportError) and cause.name else ""
+        )
+        if missing in _EXTRAS:
+            fail(f"this data needs {missing}: {CURE.replace('train', _EXTRAS[missing])}")
         fail(cause)
+
+
+@contextmanager
+def own_errors_short() -> Iterator[None]:
+    """For a run, in which an error from the user's own code needs its traceback."""
+    try:
+        yield
+    except (OSError, MisconfigurationException) as error:
+        fail(error)
+    except ValueError as error:
+        if not Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(
+            _PACKAGE
+        ):
+            raise
+        fail(error)
 
 
 class TerseParser(LightningArgumentParser):

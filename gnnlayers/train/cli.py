@@ -1,6 +1,5 @@
 """`gnnlayers fit|validate|test --config FILE_OR_NAME`, and the way to `gnnlayers predict`."""
 
-import inspect
 import json
 import os
 import pkgutil
@@ -10,30 +9,31 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning import LightningModule, Trainer
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from gnnlayers.train._assembly import FILLED, make_data, make_task, sized_network
 from gnnlayers.train._checkpoints import KEY, LAST, AtomicCheckpointIO, SaveLast, read_checkpoint
 from gnnlayers.train._configs import config_names, resolve_configs
-from gnnlayers.train._messages import TerseParser, as_short_errors, fail, quiet_lightning
+from gnnlayers.train._messages import (
+    TerseParser,
+    as_short_errors,
+    fail,
+    own_errors_short,
+    quiet_lightning,
+)
 from gnnlayers.train._predict import predict
+from gnnlayers.train._report import warn
 from gnnlayers.train.data._base import GraphData
 from gnnlayers.train.tasks._base import Task, best_mode
 
 __all__ = ["main", "run"]
 
-# A network's argument, where it has one of this name, and the data's attribute that fills it.
-_SIZES = {
-    "in_channels": "num_features",
-    "edge_channels": "num_edge_features",
-    "out_channels": "num_classes",
-    "mean_log_degree": "mean_log_degree",
-    "num_entities": "num_entities",
-    "num_relations": "num_relations",
-    "edge_types": "edge_types",
-    "target_type": "target_type",
-}
+_RUNS = "runs"
+_NETWORK = "model.init_args.network.init_args"
 
 
 def main(args: list[str]) -> None:
@@ -43,7 +43,7 @@ def main(args: list[str]) -> None:
 
 def run(args: list[str]) -> dict[str, float]:
     """Runs the command line `args` and returns the metrics that it ends by printing."""
-    with as_short_errors():
+    with as_short_errors(), quiet_lightning():
         if args[:1] == ["predict"]:
             predict(args[1:])
             return {}
@@ -54,12 +54,14 @@ def run(args: list[str]) -> dict[str, float]:
             args = [args[0], "--config", json.dumps(config), *args[1:]]
     logger = {
         "class_path": "lightning.pytorch.loggers.CSVLogger",
-        "init_args": {"save_dir": "runs", "name": files[0].stem if files else "unnamed"},
+        "init_args": {"save_dir": _RUNS, "name": files[0].stem if files else "unnamed"},
     }
-    with quiet_lightning():
+    with quiet_lightning(), own_errors_short():
         cli = _CommandLine(
             Task,
             GraphData,
+            save_config_callback=_SaveConfig,
+            save_config_kwargs={"save_to_log_dir": False},
             args=args,
             subclass_mode_model=True,
             subclass_mode_data=True,
@@ -68,7 +70,7 @@ def run(args: list[str]) -> dict[str, float]:
             seed_everything_default=0,
             trainer_defaults={
                 "devices": 1,
-                "default_root_dir": "runs",
+                "default_root_dir": _RUNS,
                 "logger": logger,
                 "log_every_n_steps": 1,
                 "num_sanity_val_steps": 0,
@@ -80,6 +82,20 @@ def run(args: list[str]) -> dict[str, float]:
             },
         )
     return cli.metrics
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Lightning's leaves out a size that the config gave, if the data could have given it."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._folder = trainer.log_dir or "."  # which all ranks have to ask for
+        super().setup(trainer, pl_module, stage)
+
+    def save_config(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        files = get_filesystem(self._folder)
+        files.makedirs(self._folder, exist_ok=True)
+        text = yaml.safe_dump(pl_module._recipe["config"], allow_unicode=True, sort_keys=False)
+        files.write_text(os.path.join(self._folder, self.config_filename), text, encoding="utf-8")
 
 
 class _CommandLine(LightningCLI):
@@ -96,12 +112,27 @@ class _CommandLine(LightningCLI):
         return {name: inherited[name] | {"weights_only"} for name in ("fit", "validate", "test")}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for argument, attribute in _SIZES.items():
-            target = f"model.init_args.network.init_args.{argument}"
+        # The links excuse a config from these arguments, which `sized_network` fills.
+        for argument, attribute in FILLED.items():
+            target = f"{_NETWORK}.{argument}"
             parser.link_arguments(f"data.{attribute}", target, apply_on="instantiate")
 
         parser.add_lightning_class_args(ModelCheckpoint, "checkpoint")
         parser.set_defaults({"checkpoint.mode": "auto", "checkpoint.enable_version_counter": False})
+        parser.add_argument(
+            "--early_stopping.patience",
+            type=int | None,
+            help="Stops after so many validations without a better checkpoint.",
+        )
+        parser.add_argument(
+            "--early_stopping.min_delta",
+            type=float,
+            default=0.0,
+            help="The least gain that counts.",
+        )
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning's looks for hyperparameters, which ours do not hold, and fails on damage."""
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
@@ -112,50 +143,76 @@ class _CommandLine(LightningCLI):
             )
         with as_short_errors():
             self._loaded = None if config.ckpt_path is None else read_checkpoint(config.ckpt_path)
-        if config.checkpoint.mode == "auto":
-            task = pkgutil.resolve_name(config.model.class_path)
-            metric = config.checkpoint.monitor or getattr(task, "monitor", "")
-            config.checkpoint.mode = best_mode(metric)
         # A heterogeneous network's last layer has parameters that no loss reaches.
         trainer = config.trainer
         several = trainer.devices not in (1, "1") or trainer.num_nodes > 1
         if trainer.strategy == "ddp" or (trainer.strategy == "auto" and several):
             trainer.strategy = "ddp_find_unused_parameters_true"
 
-    def instantiate_classes(self) -> None:
-        with as_short_errors():
-            super().instantiate_classes()
+        # Kept before what follows is settled, which another run then settles for itself.
+        self._settings = self._plain(config)
+        if config.get("trainer.logger.init_args.save_dir") == _RUNS:
+            trainer.logger.init_args.save_dir = str(trainer.default_root_dir or _RUNS)
+        self._settle_mode(config)
 
-    def after_instantiate_classes(self) -> None:
-        checkpoint, strategy = self.config_init[self.subcommand].checkpoint, self.trainer.strategy
+    def _plain(self, config: Any) -> dict[str, Any]:
+        settings = yaml.safe_load(self._parser(self.subcommand).dump(config, skip_none=False))
+        settings.pop("ckpt_path", None)
+        # A dump leaves out what is linked, even where the config gives it.
+        for argument in FILLED:
+            if (given := config.get(f"{_NETWORK}.{argument}")) is not None:
+                settings["model"]["init_args"]["network"].setdefault("init_args", {})[argument] = (
+                    given
+                )
+        return settings
+
+    def _settle_mode(self, config: Any) -> None:
+        task = pkgutil.resolve_name(config.model.class_path)
+        metric = config.checkpoint.monitor or getattr(task, "monitor", "")
+        if config.checkpoint.mode == "auto":
+            config.checkpoint.mode = best_mode(metric)
+        elif self.subcommand == "fit" and (config.checkpoint.mode, best_mode(metric)) == (
+            "max",
+            "min",
+        ):
+            fail(f"checkpoint.mode max would keep the worst {metric}: set it to min or auto")
+
+    def instantiate_classes(self) -> None:
+        settings, rest = self._settings, self.config.clone()
+        rest[self.subcommand].data = rest[self.subcommand].model = None
+        with as_short_errors():
+            self.datamodule = make_data(settings, self._loaded and self._loaded[KEY])
+            network = sized_network(settings["model"]["init_args"]["network"], self.datamodule)
+            self.model = make_task(settings["model"], network)
+            self.model._recipe = {"config": settings, "network": network}
+            self.model._meet(self.datamodule)
+            if self._loaded is not None:
+                self._check_fits(self._loaded)
+            self.config_init = self.parser.instantiate_classes(rest)
+            self.trainer = self._make_trainer(self.config_init[self.subcommand])
+
+    def _make_trainer(self, config: Any) -> Trainer:
+        checkpoint = self._checkpoint = config.checkpoint
         if self.datamodule.has_validation:
             checkpoint.monitor = checkpoint.monitor or self.model.monitor
         if checkpoint.monitor is None and checkpoint.filename is None:
             checkpoint.save_top_k = 0
         checkpoint.filename = checkpoint.filename or "best"
-        if type(strategy.checkpoint_io) is TorchCheckpointIO:
-            strategy.checkpoint_io = AtomicCheckpointIO()
-        self.trainer.callbacks.append(SaveLast())  # type: ignore[attr-defined]
-        self.model._recipe = self._recipe()
-        with as_short_errors():
-            self.model._check_data(self.datamodule)
-            if self._loaded is not None:
-                self._check_fits(self._loaded)
+        callbacks = [] if config.trainer.enable_checkpointing is False else [checkpoint, SaveLast()]
 
-    def _recipe(self) -> dict[str, Any]:
-        """The config, and its network with the sizes that the data gave it."""
-        text = self._parser(self.subcommand).dump(self.config[self.subcommand], skip_none=False)
-        config = yaml.safe_load(text)
-        config.pop("ckpt_path", None)
-        network = config["model"]["init_args"]["network"]
-        arguments = dict(network.get("init_args", {}))
-        for key in inspect.signature(type(self.model.network)).parameters.keys() & _SIZES.keys():
-            if hasattr(self.datamodule, _SIZES[key]):
-                arguments[key] = getattr(self.datamodule, _SIZES[key])
-        return {"config": config, "network": network | {"init_args": arguments}}
+        if (patience := config.early_stopping.patience) is not None:
+            if patience < 1:
+                fail(f"early_stopping.patience must be at least 1, got {patience}")
+            if checkpoint.monitor is None:
+                fail("early_stopping needs a validation split, or a checkpoint.monitor")
+            gain, mode = config.early_stopping.min_delta, checkpoint.mode
+            callbacks.append(EarlyStopping(checkpoint.monitor, gain, patience, mode=mode))
+        trainer = self._instantiate_trainer({**config.trainer}, callbacks)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        return trainer
 
     def _check_fits(self, loaded: dict[str, Any]) -> None:
-        self.datamodule._check_names(loaded[KEY])
         if state := loaded.get(type(self.datamodule).__qualname__):
             self.datamodule.load_state_dict(state)
         try:
@@ -167,17 +224,27 @@ class _CommandLine(LightningCLI):
             ) from None
 
     def fit(self, model: Task, datamodule: GraphData, ckpt_path: str | None) -> None:
-        checkpoint = self.config_init.fit.checkpoint
+        checkpoint = self._checkpoint
         if ckpt_path is not None and checkpoint.dirpath is None and Path(ckpt_path).name == LAST:
             checkpoint.dirpath = self._resumed_folder(os.path.dirname(ckpt_path) or ".")
         self._loaded = None
+        self._say(datamodule.describe())
         self.trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
 
-        last = SaveLast.save(self.trainer)
-        chosen = checkpoint.best_model_path if checkpoint.best_model_score is not None else last
-        if self.trainer.is_global_zero:
-            print(f"Testing {chosen}")
+        chosen = None
+        if self.trainer.checkpoint_callback is not None:
+            chosen = SaveLast.save(self.trainer)
+        if checkpoint.best_model_score is not None:
+            if get_filesystem(best := checkpoint.best_model_path).exists(best):
+                chosen = best
+            else:
+                warn(f"no epoch has beaten {best}, which is not here")
+        self._say(f"Testing {chosen or 'the last weights'}")
         self.test(model=model, datamodule=datamodule, ckpt_path=chosen)
+
+    def _say(self, text: str) -> None:
+        if self.trainer.is_global_zero:
+            print(text, flush=True)
 
     def _resumed_folder(self, folder: str) -> str | None:
         """The run's own, as it spelled it: only there does Lightning remember the best so far."""

@@ -1,18 +1,95 @@
+import csv
 import gzip
+import io
 import pickle
+import re
+from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
 import pytest
+import requests
 import scipy.sparse
 import torch
 from torch_geometric.data import Data
+
+from gnnlayers.train.cli import run
 
 
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     """Keeps `runs/` and `data/` out of the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def served(monkeypatch):
+    """Stands in for the network: what each URL's ending gives. Each is served once."""
+    contents = {}
+
+    def get(url, **options):
+        for ending in contents:
+            if url.endswith(ending):
+                response = requests.Response()
+                response.status_code, response.raw = 200, io.BytesIO(contents.pop(ending))
+                return response
+        raise requests.ConnectionError("no network")
+
+    monkeypatch.setattr(requests, "get", get)
+    return contents
+
+
+class Command:
+    """`gnnlayers`, in this process. `out` and `said` are the last call's output and warnings."""
+
+    def __init__(self, capsys, caplog):
+        self._capsys, self._caplog = capsys, caplog
+
+    def __call__(self, *args):
+        self._capsys.readouterr()
+        self._caplog.clear()
+        try:
+            return run([*map(str, args)])
+        finally:
+            self.out, errors = self._capsys.readouterr()
+            self.said = errors + self._caplog.text
+
+    def fit(self, config, *args, epochs=1):
+        """Its metrics. It leaves the best checkpoint as `best`, and the last as `last`."""
+        quiet = "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"
+        metrics = self("fit", "-c", config, f"--trainer.max_epochs={epochs}", *quiet, *args)
+        self.best = Path(re.search("Testing (.*)", self.out)[1])
+        self.last = self.best.with_name("last.ckpt")
+        return metrics
+
+    def predict(self, *args):
+        self("predict", "--ckpt_path", self.last, "--device=cpu", *args)
+        return list(csv.DictReader(io.StringIO(self.out)))
+
+    def error(self, *args):
+        with pytest.raises(SystemExit) as stop:
+            self(*args)
+        assert stop.value.code == 2
+        return self.said
+
+
+@pytest.fixture
+def command(capsys, caplog):
+    return Command(capsys, caplog)
+
+
+@pytest.fixture
+def write_table():
+    """Writes columns, given by name, as delimited text."""
+
+    def write(path, columns, delimiter=","):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            rows = zip(*columns.values(), strict=True)
+            csv.writer(file, delimiter=delimiter).writerows([columns, *rows])
+        return str(path)
+
+    return write
 
 
 @pytest.fixture

@@ -31,8 +31,9 @@ def edges_of(data):
     ],
 )
 def test_names_features_splits_and_edges(nodes, edges):
-    data = load(nodes, edges)
-    assert data._names == {"nodes": ["007", "NA", "c", "d"], "classes": ["x", "y"], "relations": []}
+    data = load(nodes, edges, scale=False)
+    assert data._names == {"nodes": {"node": ["007", "NA", "c", "d"]}, "relations": []}
+    assert data._target.classes == ["x", "y"]
     assert edges_of(data) == [(0, 1, 0), (1, 0, 0), (1, 2, 0), (2, 1, 0)]
     loaders = data.train_dataloader(), *data.val_dataloader(), data.test_dataloader()
     assert [(b.nodes.item(), b.labels.item()) for (b,) in loaders] == [(0, 0), (3, 0), (1, 1)]
@@ -57,14 +58,17 @@ def test_labelled_nodes_are_split_by_a_seed():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"nodes": "a,x,1"}, "nodes.csv, line 1: expected a header that names node and label"),
+        (
+            {"nodes": "a,x,1"},
+            "nodes.csv, line 1: no column .* is known as the id; set --data.nodes.id",
+        ),
         ({"nodes": NODES + "\nc,,,1"}, "line 6: the node 'c' is repeated"),
         *[
             ({"nodes": NODES + f"\ne,,,{f}"}, "line 6: f must be a number")
-            for f in ("", "nan", "a")
+            for f in ("inf", "1O", "a")
         ],
         ({"nodes": NODES + "\ne,x,later,1"}, "line 6: split must be train, val or test"),
-        ({"nodes": "node;label;f\na;x;1,5\nb;x;1.234"}, r"line 3: both \. and , are in numbers"),
+        ({"nodes": NODES + '\ne,,,"2,5"'}, "line [26]: f must be a number with"),
         ({"edges": "007,NA\nc,e"}, "edges.csv, line 2: the table of nodes lacks 'e'"),
         ({"edges": ""}, "edges.csv has no edges"),
         ({"keep_on_host": True}, "keep_on_host needs num_neighbors"),

@@ -1,4 +1,3 @@
-import io
 import math
 from pathlib import Path
 
@@ -93,9 +92,8 @@ def test_a_bad_data_set(dataset, message):
         GraphSetData(dataset)
 
 
-def test_ogb_molecules_are_downloaded_once_and_get_both_directions(tiny_molhiv, monkeypatch):
-    served = [io.BytesIO(tiny_molhiv.read_bytes())]
-    monkeypatch.setattr("urllib.request.urlopen", lambda url, timeout: served.pop())
+def test_ogb_molecules_are_downloaded_once_and_get_both_directions(tiny_molhiv, served):
+    served["hiv.zip"] = tiny_molhiv.read_bytes()
     OGBMolecules("elsewhere", "ogbg-molhiv")
     molecules = OGBMolecules("elsewhere", "ogbg-molhiv")
     assert len(molecules) == 23
@@ -107,11 +105,7 @@ def test_ogb_molecules_are_downloaded_once_and_get_both_directions(tiny_molhiv, 
     assert molecules.get_idx_split()["valid"].tolist() == [11, 12, 13, 14, 15]
 
 
-def test_ogb_molecules_that_cannot_be_had(tiny_molhiv, monkeypatch):
-    def offline(url, timeout):
-        raise OSError("no network")
-
-    monkeypatch.setattr("urllib.request.urlopen", offline)
+def test_ogb_molecules_that_cannot_be_had(tiny_molhiv):
     with pytest.raises(FileNotFoundError, match=r"tox21.zip \(no network\). Put that file into"):
         OGBMolecules("data", "ogbg-moltox21")
     assert not list(Path("data/ogbg-moltox21/raw").iterdir())

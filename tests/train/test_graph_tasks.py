@@ -53,8 +53,9 @@ def test_the_mean_error_weighs_every_target_alike(device):
         [[0, 4], [NAN, 7], *[[NAN] * 2] * 2, [1, 0]],
     )
     error = (1 + 2 + 3 + 8 + 0) / 5
+    root = math.sqrt((1 + 4 + 9 + 64) / 5)
     found = scores(GraphRegression, data_of(out, y), device)
-    assert found == pytest.approx({"test_mae": error, "test_loss": error})
+    assert found == pytest.approx({"test_mae": error, "test_loss": error, "test_rmse": root})
 
 
 def test_gaps_reach_no_gradient():
@@ -68,7 +69,9 @@ def test_gaps_reach_no_gradient():
 def test_accuracy_weighs_every_graph_alike(device):
     found = scores(GraphClassification, data_of([[1.0, 0]] * 5, [0, 0, 0, 1, 0]), device)
     loss = math.log(1 + math.e) - 4 / 5
-    assert found == pytest.approx({"test_accuracy": 4 / 5, "test_loss": loss})
+    assert found == pytest.approx(
+        {"test_accuracy": 4 / 5, "test_loss": loss, "test_f1": (8 / 9 + 0) / 2, "test_roc_auc": 0.5}
+    )
 
 
 def test_roc_auc_averages_the_labels_that_have_both_classes(device):
@@ -83,7 +86,10 @@ def test_roc_auc_averages_the_labels_that_have_both_classes(device):
     loss = torch.nn.functional.softplus((1 - 2 * y.double()) * out).nanmean().item()
     data = data_of(out.tolist(), y.tolist(), batch_size=7)
     found = scores(MultilabelGraphClassification, data, device)
-    assert found == pytest.approx({"test_roc_auc": sum(areas) / 2, "test_loss": loss}, rel=1e-5)
+    said, true = ((out > 0) & ~y.isnan())[:, :2], y[:, :2] == 1
+    f1 = (2 * (said & true).sum(0) / (said.sum(0) + true.sum(0))).mean().item()
+    expected = {"test_roc_auc": sum(areas) / 2, "test_f1": f1, "test_loss": loss}
+    assert found == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_nan_output_is_no_score():
@@ -160,7 +166,7 @@ def test_molhiv_round_trip(device, capsys):
     ]:
         torch.save(content, "new.pt")
         assert message in error_of(capsys, "predict", last, "--graphs=new.pt")
-    assert "takes no queries" in error_of(capsys, "predict", last, "--head=a")
+    assert "takes no --head" in error_of(capsys, "predict", last, "--head=a")
     assert "overwrite" in error_of(capsys, "predict", last, "--graphs=new.pt", "--output=new.pt")
 
 

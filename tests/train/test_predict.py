@@ -40,7 +40,7 @@ def links(write_kg, device):
 def test_answers_are_the_networks_under_their_names(links, capsys):
     saved = torch.load("only.ckpt", weights_only=True)
     record = saved["gnnlayers"]
-    assert (record["format"], record["config"]["data"]["init_args"]["name"]) == (1, "tiny")
+    assert (record["format"], record["config"]["data"]["init_args"]["name"]) == (2, "tiny")
     task = torch.nn.ModuleDict({"network": RGCNDistMult(**record["network"]["init_args"])})
     task.load_state_dict(saved["state_dict"])
     (scores,) = task.eval().network(links.graph, torch.tensor([0]), torch.tensor([0])).tolist()
@@ -81,7 +81,7 @@ def test_errors(capsys):
         assert message in capsys.readouterr().err
 
     saved = torch.load("only.ckpt", weights_only=True)
-    saved["gnnlayers"]["format"] = 2
+    saved["gnnlayers"]["format"] = 3
     torch.save(saved, "only.ckpt")
     with pytest.raises(SystemExit):
         run(["predict", CKPT])

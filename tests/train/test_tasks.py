@@ -98,4 +98,5 @@ def test_node_metrics_count_only_the_split(device):
     task, data = NodeClassification(FeaturesAsLogits()), NodeData(lambda root: [graph])
     (metrics,) = trainer(device).test(task, data, verbose=False)
     loss = math.log(1 + math.e) - 1 / 3
-    assert metrics == pytest.approx({"test_accuracy": 1 / 3, "test_loss": loss})
+    expected = {"test_accuracy": 1 / 3, "test_loss": loss, "test_f1": 0.25, "test_roc_auc": 0.5}
+    assert metrics == pytest.approx(expected)

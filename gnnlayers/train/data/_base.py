@@ -1,15 +1,34 @@
 """What the command line needs of every data module."""
 
+import hashlib
+import http.client
+import pickle
+import tarfile
+import urllib.error
+import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict
+from gzip import BadGzipFile
+from typing import Any, ClassVar
 
+import aiohttp
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from gnnlayers import Graph
+from gnnlayers.train.data._splits import Split
+from gnnlayers.train.data._targets import Target
+
+_TRAINED: ContextVar[dict[str, Any] | None] = ContextVar("trained", default=None)
+_INTERRUPTED = (
+    *(urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError, EOFError),
+    *(pickle.UnpicklingError, zipfile.BadZipFile, tarfile.TarError, BadGzipFile, zlib.error),
+)
 
 
 class Batches:
@@ -36,17 +55,31 @@ class Batches:
         yield from self._loader
 
 
+@contextmanager
+def reading_as(record: dict[str, Any] | None) -> Iterator[None]:
+    """A data module that is made in here reads its files as that checkpoint's data did."""
+    token = _TRAINED.set(record if record and "subject" in record else None)
+    try:
+        yield
+    finally:
+        _TRAINED.reset(token)
+
+
 class GraphData(LightningDataModule, ABC):
     """Graphs that stay on the device, with the splits "train", "test" and perhaps "val"."""
 
+    _subject: ClassVar[str]  # what is predicted: triples, nodes, edges or graphs
     _fixed_steps = False  # whether its batches are worth capturing
 
     def __init__(self) -> None:
         super().__init__()
-        self._names: dict[str, list[str]] = {}  # the vocabularies
         self._rank, self._ranks = 0, 1
         self._generator: torch.Generator | None = None  # for the draws that all ranks share
-        self._saved: dict[str, Any] | None = None
+        self._names: dict[str, Any] = {}  # the vocabularies
+        self._target = Target()
+        self._split: Split | None = None
+        self._about_files: list[str] = []
+        self._follow(_TRAINED.get())
 
     @property
     @abstractmethod
@@ -62,18 +95,55 @@ class GraphData(LightningDataModule, ABC):
         """Makes the batches of a split."""
 
     @abstractmethod
-    def _inputs(self) -> dict[str, Any]:
-        """What the network needs for predicting, as plain CPU tensors."""
+    def _record(self) -> dict[str, Any]:
+        """What predicting needs, as plain CPU tensors under "inputs"; and perhaps more."""
+
+    @abstractmethod
+    def _counts(self) -> list[str]:
+        """The lines of `describe` on the graph and its split."""
+
+    def _read_again(self) -> None:
+        """Follows `_trained`, which has changed."""
+        if self._split is not None:
+            self._split.report_leaks(self._trained.get("split"))
+
+    def describe(self) -> str:
+        """What was made of the data: each column's use, the counts, the split, what was dropped."""
+        return "\n".join([*self._about_files, *self._counts()])
+
+    def _follow(self, record: dict[str, Any] | None) -> None:
+        if record is not None and record["subject"] != self._subject:
+            found = f"data has {self._subject} to predict"
+            raise ValueError(f"ckpt_path was trained on {record['subject']}, but {found}")
+        self._trained = record or {}
+        self._verbatim = self._trained.get("verbatim", False)
+        self._saved: dict[str, Any] | None = None
+
+    def _adopt(self, record: dict[str, Any]) -> None:
+        """Takes on a checkpoint's encodings and split, unless it has them already."""
+        if "subject" not in record or record["digest"] == self._trained.get("digest"):
+            return
+        if record["digest"] != self._for_checkpoint()["digest"]:
+            self._follow(record)
+            self._read_again()
+            if self.trainer is not None:
+                self._move(self.trainer.strategy.root_device)
 
     def _for_checkpoint(self) -> dict[str, Any]:
         if self._saved is None:
-            self._saved = {"names": self._names, "inputs": self._inputs()}
+            record = {
+                "subject": self._subject,
+                "verbatim": self._verbatim,
+                "names": self._names,
+                "target": asdict(self._target),
+                "split": None if self._split is None else self._split.record(),
+                **self._record(),
+            }
+            reading = [record.get(key) for key in ("verbatim", "names", "target", "tables")]
+            digest = hashlib.sha256(repr(reading).encode())
+            digest.update(self._split.as_bytes() if self._split else repr(record["split"]).encode())
+            self._saved = record | {"digest": digest.hexdigest()}
         return self._saved
-
-    def _check_names(self, record: dict[str, Any]) -> None:
-        for kind, names in self._names.items():
-            if record.get("names", {}).get(kind, names) != names:
-                raise ValueError(f"ckpt_path was trained on other {kind} than this data has")
 
     def _own_part(self, items: Tensor) -> tuple[Tensor, float]:
         """This rank's rows of a global batch, and their weight."""
@@ -110,12 +180,17 @@ def rows_on(rows: list[int], device: torch.device) -> Tensor:
     return torch.tensor(rows).to(device, non_blocking=True)
 
 
-def graph_arguments(graph: Graph) -> dict[str, Any]:
-    """The arguments that make it again."""
-    types = graph.edge_type
-    return {
-        "edge_index": graph.edge_index.int().cpu(),
-        "size": graph.size[0],
-        "edge_type": None if types is None else types.int().cpu(),
-        "num_relations": graph.num_relations,
-    }
+def check_batch_size(batch_size: int) -> None:
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+
+
+def open_dataset(dataset: Callable[..., Any], root: str, **options: Any) -> Any:
+    """PyG takes what an interrupted download has left for the whole file."""
+    try:
+        return dataset(root, **options)
+    except (*_INTERRUPTED, aiohttp.ClientError) as error:
+        raise ValueError(
+            f"dataset could not be downloaded or read ({type(error).__name__}: {error}); "
+            f"a download may have been interrupted, so delete the data set's folder in {root!r}"
+        ) from error

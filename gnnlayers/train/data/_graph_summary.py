@@ -19,25 +19,29 @@ class Summary(NamedTuple):
     edge_attr: Features
     y: Tensor | None  # [graphs, targets]
     mean_log_degree: float
+    nodes: int
+    edges: int
 
 
 def summarize(subject: str, graphs: Any) -> Summary:
     """`subject` names the graphs in errors."""
     if not isinstance(graphs[0], Data) or graphs[0].edge_index is None:
         raise ValueError(f"{subject} must hold Data objects with an edge_index, got {graphs[0]}")
-    x, edge_attr, y, logs, nodes = [], [], [], 0.0, 0
+    x, edge_attr, y, logs, nodes, edges = [], [], [], 0.0, 0, 0
     # A generator of its own leaves the seed's draws to the training.
     for batch in DataLoader(graphs, _GRAPHS_A_PASS, generator=torch.Generator()):
         x.append(_features(subject, "x", batch.x))
         edge_attr.append(_features(subject, "edge_attr", batch.edge_attr))
         y.append(_targets(subject, batch, graphs[0].y))
         logs += float(batch.edge_index[1].bincount().double().log1p().sum())
-        nodes += batch.num_nodes
+        nodes, edges = nodes + batch.num_nodes, edges + batch.num_edges
     return Summary(
         joined(subject, "x", x),
         joined(subject, "edge_attr", edge_attr),
         None if y[0] is None else torch.cat(y),
         logs / max(nodes, 1),
+        nodes,
+        edges,
     )
 
 

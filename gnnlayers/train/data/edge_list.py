@@ -1,42 +1,46 @@
-"""A folder with an edge list and a table of nodes, as data for node classification."""
+"""Tables of nodes and edges, as data for predicting the nodes' labels."""
 
-import math
-from array import array
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch_geometric.data import Data
 
-from gnnlayers.train.data._splits import seeded_split
+from gnnlayers.train._report import count, warn
+from gnnlayers.train.data._graph_tables import GraphFiles, GraphTables
+from gnnlayers.train.data._labelled_rows import read_labelled_rows
+from gnnlayers.train.data._node_tables import report_giveaways
+from gnnlayers.train.data._splits import SPLITS, name_keys
+from gnnlayers.train.data._targets import Objective
+from gnnlayers.train.data._typed_graph import PLAIN, TypedGraph
 from gnnlayers.train.data.node_data import NodeData
-from gnnlayers.train.readers._tables import Table, find_table
-from gnnlayers.train.readers.triples import COLUMNS
+from gnnlayers.train.readers._roles import LABEL, SPLIT, listing
+from gnnlayers.train.readers._source import Source
+from gnnlayers.train.readers.options import EdgeTable, NodeTable
 
 __all__ = ["EdgeListData"]
 
-_ENDS = {
-    "source": ("head", "node1", *COLUMNS["head"]),
-    "target": ("tail", "node2", *COLUMNS["tail"]),
-}
-_NODES = {"node": ("id", "name"), "label": ("class", "category", "y")}
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_ID_CHANNELS = 32
 
 
 class EdgeListData(NodeData):
-    """A folder with the tables `edges` and `nodes`, each a .txt, .tsv or .csv, perhaps gzipped.
+    """A folder with the tables `nodes` and `edges`, or with a table for each type of them.
 
-    `edges` has a source and a target a line, and perhaps a `relation` column. `nodes` has a header
-    with the columns `node`, `label` and perhaps `split`; all others are numeric features.
+    `edges` has a source and a target a row, and perhaps a `relation` and a `weight` column. `nodes`
+    has a header with the columns `node`, `label` and perhaps `split`; the others are features.
 
     Args:
         name: A folder in `root`, or its path.
         root: The folder of data sets.
         undirected: Whether messages also run against each edge.
         split_seed: Draws the splits of the labelled nodes, where no column gives them.
-        num_neighbors: See `NodeData`, as for the rest.
+        num_neighbors: See `NodeData`, as for `batch_size`, `keep_on_host` and `objective`.
+        nodes: Names the file of nodes and its columns, where they are called otherwise.
+        edges: The same for the edges.
+        node_tables: In place of `nodes`, a table for each node type. One of them has a `label`.
+        edge_tables: In place of `edges`, a table for each edge type.
+        scale: Whether numbers are scaled to the training rows' mean and standard deviation.
+        join_types: See `NodeData`.
+        id_channels: The width of a learned vector for each node of a type without features. By
+            default 32 with types, and 0 without.
     """
 
     def __init__(
@@ -48,93 +52,79 @@ class EdgeListData(NodeData):
         num_neighbors: list[int] | None = None,
         batch_size: int = 1024,
         keep_on_host: bool = False,
+        nodes: NodeTable | None = None,
+        edges: EdgeTable | None = None,
+        node_tables: dict[str, NodeTable] | None = None,
+        edge_tables: dict[str, EdgeTable] | None = None,
+        scale: bool = True,
+        objective: Objective = "classes",
+        join_types: bool = False,
+        id_channels: int | None = None,
     ) -> None:
-        folder = next((path for path in (Path(root, name), Path(name)) if path.is_dir()), None)
-        if folder is None:
-            raise FileNotFoundError(f"name {name!r} is no folder, here or in root {root!r}")
-        nodes, fields, classes = _read_nodes(_table(folder, "nodes"), split_seed)
-        edges, relations = _read_edges(_table(folder, "edges"), nodes, undirected)
-        data = Data(edge_index=edges[:2], edge_type=edges[2], num_nodes=len(nodes), **fields)
-        super().__init__(lambda _: [data], root, "", num_neighbors, batch_size, keep_on_host)
-        self.num_classes = len(classes)
-        self._names = {"nodes": list(nodes), "classes": classes, "relations": relations}
+        self._configure(num_neighbors, batch_size, keep_on_host, objective)
+        self._files = GraphFiles(name, root, nodes, edges, node_tables, edge_tables)
+        self._undirected, self._seed, self._scale = undirected, split_seed, scale
+        self._join_types = join_types
+        self._id_channels = _ID_CHANNELS * self._files.typed if id_channels is None else id_channels
+        self._read_again()
+
+    def _read_again(self) -> None:
+        sources = self._files.node_sources(True, self._verbatim)
+        node_type = _labelled_type(sources) if self._files.typed else PLAIN
+        roles = {node_type: {"label": LABEL, "split": SPLIT}}
+        edges = self._files.edge_sources(self._verbatim)
+        tables = GraphTables(sources, roles, edges, {}, self._trained)
+
+        table, keys = tables.nodes[node_type], name_keys(tables.names[node_type])
+        rows = read_labelled_rows(table, keys, "node", self._objective, self._seed, self._trained)
+        train = rows.split.rows("train")
+        fitted = {node_type: train.numpy()}
+        whole = tables.encode(fitted, {}, self._scale, self._undirected, self._join_types)
+        featureless = [key for key, own in whole.nodes.items() if own.x is None]
+        tables.give_ids(whole, featureless, self._id_channels)
+        if "nodes" in self._trained.get("names", {}):
+            _check_against(self._trained, tables, whole)
+        elif (x := whole.nodes[node_type].x) is not None:
+            report_giveaways(table, tables.features[node_type], x[train], rows.y[train])
+        _report_isolated(whole, node_type)
+
+        chosen = {split: rows.split.rows(split) for split in SPLITS}
+        splits = {split: (ids, rows.y[ids]) for split, ids in chosen.items() if len(ids)}
+        self._take(whole, node_type, splits)
+        self._take_tables(tables)
+        self._target, self._split, self.num_classes = rows.target, rows.split, rows.width
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Nothing, since these nodes are matched by name."""
 
 
-def _table(folder: Path, stem: str) -> Path:
-    if (path := find_table(folder, [stem])) is None:
-        raise FileNotFoundError(f"{folder / stem}.csv is missing (or .tsv, .txt, each with .gz)")
-    return path
+def _labelled_type(sources: dict[str, Source]) -> str:
+    types = [key for key, source in sources.items() if source.options.label or len(sources) == 1]
+    if len(types) != 1:
+        raise ValueError(f"exactly one of node_tables must have a label, got {listing(types) or 0}")
+    return types[0]
 
 
-def _numbers(table: Table, number: int, row: list[str], places: list[int], marks: set[str]) -> Any:
-    for place in places:
-        text = row[place]
-        if table.delimiter == ";":  # the delimiter of the places that write a decimal comma
-            marks.update(mark for mark in ",." if mark in text)
-            text = text.replace(",", ".")
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not abs(value) < 3e38:
-            raise table.error(number, f"{table.header[place]} must be a number, got {row[place]!r}")
-        if len(marks) > 1:
-            raise table.error(number, f"both . and , are in numbers, as in {row[place]!r}; use one")
-        yield value
+def _check_against(trained: dict[str, Any], tables: GraphTables, whole: TypedGraph) -> None:
+    """What cannot be matched by name has to be the same."""
+    unnamed_columns = "tables" not in trained  # format 1
+    one_hot = not whole.typed and whole.nodes[PLAIN].x is None and not whole.id_channels
+    if (unnamed_columns or one_hot) and tables.names != trained["names"]["nodes"]:
+        raise ValueError("ckpt_path was trained on other nodes than this data has")
+    if tables.relations != trained["names"]["relations"]:
+        raise ValueError("ckpt_path was trained on other relations than this data has")
+    if unnamed_columns:
+        x, before = whole.nodes[PLAIN].x, trained["inputs"]["nodes"][PLAIN]["x"]
+        if getattr(x, "shape", None) != getattr(before, "shape", None):
+            raise ValueError("ckpt_path was trained on another number of feature columns")
+        if x is not None and not torch.equal(x, before.to_dense().cpu()):
+            warn("the features differ from ckpt_path's, which knows its columns only by position")
 
 
-def _read_nodes(path: Path, seed: int) -> tuple[dict[str, int], dict[str, Tensor], list[str]]:
-    table = Table(path, _NODES, {"split": ()}, needs_header=True)
-    places = table.places
-    # A column without a name is the index that pandas writes.
-    numeric = [i for i, name in enumerate(table.header) if name and i not in places.values()]
-    nodes: dict[str, int] = {}
-    labels, features, marks = [], array("f"), set[str]()
-    splits: dict[str, list[int]] = {split: [] for split in _SPLITS.values()}
-    for number, row in table.rows(filled=["node"]):
-        node, label = row[places["node"]], row[places["label"]]
-        if node in nodes:
-            raise table.error(number, f"the node {node!r} is repeated")
-        if split := "split" in places and row[places["split"]]:
-            if split.lower() not in _SPLITS or not label:
-                cause = f"split must be train, val or test, on a node with a label, got {split!r}"
-                raise table.error(number, cause)
-            splits[_SPLITS[split.lower()]].append(len(nodes))
-        nodes[node] = len(nodes)
-        labels.append(label)
-        features.extend(_numbers(table, number, row, numeric, marks))
-
-    classes = sorted(set(labels) - {""})
-    class_of = {label: i for i, label in enumerate(classes)}
-    y = torch.tensor([class_of.get(label, -1) for label in labels], dtype=torch.long)
-    chosen = {split: torch.tensor(ids, dtype=torch.long) for split, ids in splits.items()}
-    if "split" not in places:
-        chosen = seeded_split((y >= 0).nonzero()[:, 0], seed, f"{path} has", "labelled nodes")
-    fields = {f"{split}_idx": ids for split, ids in chosen.items()}
-    fields |= {f"{split}_y": y[ids] for split, ids in chosen.items()}
-    if numeric:
-        fields["x"] = torch.from_numpy(np.frombuffer(features, np.float32)).view(len(nodes), -1)
-    return nodes, fields, classes
-
-
-def _read_edges(path: Path, nodes: dict[str, int], undirected: bool) -> tuple[Tensor, list[str]]:
-    """Distinct (source, target, relation) columns, and the relations' names."""
-    table = Table(path, _ENDS, {"relation": COLUMNS["relation"]})
-    source, target, relation = (table.places.get(c, -1) for c in (*_ENDS, "relation"))
-    ids, seen = array("q"), dict[str, int]()
-    for number, row in table.rows(filled=list(table.places)):
-        try:
-            kind = 0 if relation < 0 else seen.setdefault(row[relation], len(seen))
-            ids.extend((nodes[row[source]], nodes[row[target]], kind))
-        except KeyError as error:
-            raise table.error(number, f"the table of nodes lacks {error.args[0]!r}") from None
-    if not ids:
-        raise ValueError(f"{path} has no edges")
-    edges, relations = np.frombuffer(ids, np.int64).reshape(-1, 3), sorted(seen)
-    if relations:
-        edges[:, 2] = np.argsort([seen[name] for name in relations])[edges[:, 2]]
-    if undirected:
-        edges = np.concatenate([edges, edges[:, [1, 0, 2]] + [0, 0, len(relations)]])
-    edges = edges[np.lexsort(edges.T)]
-    distinct = np.concatenate([[True], (edges[1:] != edges[:-1]).any(1)])
-    return torch.from_numpy(edges[distinct].T.copy()), relations
+def _report_isolated(whole: TypedGraph, node_type: str) -> None:
+    reached = torch.zeros(whole.nodes[node_type].count, dtype=torch.bool)
+    for (_, _, target), edges in whole.edges.items():
+        if target == node_type:
+            reached[edges.index[1]] = True
+    if 2 * (isolated := int((~reached).sum())) > len(reached):
+        warn(f"no edge leads to {isolated:,} of the {count(len(reached), 'node')} to predict")

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Dataset
 
 from gnnlayers.loader import DataLoader
-from gnnlayers.train.data._base import Batches, GraphData
+from gnnlayers.train._report import count
+from gnnlayers.train.data._base import Batches, GraphData, check_batch_size, open_dataset
 from gnnlayers.train.data._graph_summary import joined, summarize
-from gnnlayers.train.data._splits import seeded_split
+from gnnlayers.train.data._splits import SPLITS, Split, describe_split, parts_of, seeded_split
 
 __all__ = ["GraphBatch", "GraphSetData"]
-
-_SPLITS = "train", "val", "test"
 
 
 class GraphBatch(NamedTuple):
@@ -46,7 +46,7 @@ class GraphSetData(GraphData):
         float_targets: Takes an integer `y` for numbers or binary labels, and not for classes.
     """
 
-    _fixed_steps = True
+    _subject, _fixed_steps = "graphs", True
 
     def __init__(
         self,
@@ -57,16 +57,28 @@ class GraphSetData(GraphData):
         split_seed: int = 0,
         float_targets: bool = False,
     ) -> None:
+        self._configure(batch_size)
+        ids, graphs, self._split = _read_splits(dataset, str(Path(root, folder)), split_seed)
+        self._take(ids, graphs, float_targets)
+        if self._split is not None:
+            self._split.report_leaks(self._trained.get("split"))
+
+    def _configure(self, batch_size: int) -> None:
         super().__init__()
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        check_batch_size(batch_size)
         self.batch_size, self._device = batch_size, torch.device("cpu")
-        self._ids, self._graphs = _read_splits(dataset, str(Path(root, folder)), split_seed)
+
+    def _take(
+        self, ids: dict[str, list[int]], graphs: dict[str, Any], float_targets: bool = False
+    ) -> None:
+        self._ids, self._graphs = ids, graphs
         found = {split: summarize("dataset", graphs) for split, graphs in self._graphs.items()}
         self.num_features = joined("dataset", "x", [part.x for part in found.values()])
         edge_features = [part.edge_attr for part in found.values()]
         self.num_edge_features = joined("dataset", "edge_attr", edge_features)
-        self.mean_log_degree = found["train"].mean_log_degree
+        self.mean_log_degree = next(iter(found.values())).mean_log_degree  # of "train", if any
+        self._num_nodes = sum(part.nodes for part in found.values())
+        self._num_edges = sum(part.edges for part in found.values())
 
         self._targets: dict[str, Tensor] = {}
         for split, part in found.items():
@@ -94,8 +106,22 @@ class GraphSetData(GraphData):
     def _move(self, device: torch.device) -> None:
         self._device = device
 
-    def _inputs(self) -> dict[str, Any]:
-        return {"x": self.num_features, "edge_attr": self.num_edge_features}
+    def _record(self) -> dict[str, Any]:
+        return {"inputs": {"x": self.num_features, "edge_attr": self.num_edge_features}}
+
+    def _item_names(self, ids: list[int]) -> dict[str, list[Any]]:
+        """The columns by which `predict` names these graphs."""
+        return {"graph": ids}
+
+    def _counts(self) -> list[str]:
+        sizes = {split: len(ids) for split, ids in self._ids.items()}
+        parts = f"{count(self._num_nodes, 'node')} and {count(self._num_edges, 'directed edge')}"
+        outputs = count(self.num_classes, "class" if self._has_classes else "target")
+        return [
+            f"Graphs: {sum(sizes.values()):,}, with {parts} in all",
+            f"To predict: {outputs} of each graph",
+            self._split.describe() if self._split else describe_split(sizes, "graph", None),
+        ]
 
     def _loader(self, split: str) -> Any:
         counts = (~self._targets[split].isnan()).sum(1).tolist()
@@ -140,30 +166,33 @@ def _takes_split(dataset: Callable[..., Dataset]) -> bool:
 
 def _read_splits(
     dataset: Callable[..., Dataset], root: str, seed: int
-) -> tuple[dict[str, list[int]], dict[str, Any]]:
-    """Each split's graphs, and their places in the data set that they come from."""
+) -> tuple[dict[str, list[int]], dict[str, Any], Split | None]:
+    """Each split's places in the data set, and its graphs; and the split, if the set is one."""
+    whole_split = None
     if _takes_split(dataset):
-        graphs = {split: dataset(root, split=split) for split in _SPLITS}
+        graphs = {split: open_dataset(dataset, root, split=split) for split in SPLITS}
         ids = {split: list(range(len(part))) for split, part in graphs.items()}
     else:
-        whole = dataset(root)
-        if hasattr(whole, "get_idx_split"):
+        whole = open_dataset(dataset, root)
+        if has_own := hasattr(whole, "get_idx_split"):
             given = whole.get_idx_split()
             given = {"val": given.get("valid", []), **given}
         else:
             given = seeded_split(torch.arange(len(whole)), seed, "dataset has", "graphs")
-        ids = {split: _as_ids(given.get(split, []), len(whole)) for split in _SPLITS}
+        ids = {split: _as_ids(given.get(split, []), len(whole)) for split in SPLITS}
         graphs = {split: _select(whole, rows) for split, rows in ids.items()}
+        parts, keys = parts_of(ids, len(whole)), np.arange(len(whole))
+        whole_split = Split(parts, keys, None if has_own else seed, "graph")
     for split in "train", "test":
         if not ids[split]:
             raise ValueError(f"dataset has no {split} graphs")
-    return ids, {split: part for split, part in graphs.items() if ids[split]}
+    return ids, {split: part for split, part in graphs.items() if ids[split]}, whole_split
 
 
-def _as_ids(given: Any, count: int) -> list[int]:
+def _as_ids(given: Any, size: int) -> list[int]:
     ids = torch.as_tensor(given)
-    if ids.dim() != 1 or ids.dtype == torch.bool or not ((ids >= 0) & (ids < count)).all():
-        raise ValueError(f"dataset's get_idx_split must give lists of numbers below {count}")
+    if ids.dim() != 1 or ids.dtype == torch.bool or not ((ids >= 0) & (ids < size)).all():
+        raise ValueError(f"dataset's get_idx_split must give lists of numbers below {size}")
     return ids.long().tolist()
 
 

@@ -1,30 +1,22 @@
 """Knowledge graphs as batches of `(source, relation, ?)` queries."""
 
+from dataclasses import asdict
 from functools import partial
-from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gnnlayers import Graph
-from gnnlayers.train.data._base import Batches, GraphData, graph_arguments, rows_on
-from gnnlayers.train.data._splits import seeded_split
+from gnnlayers.train._report import count
+from gnnlayers.train.data._base import Batches, GraphData, check_batch_size, rows_on
+from gnnlayers.train.data._splits import describe_split
+from gnnlayers.train.data._triple_folder import TripleFolder, read_tables
 from gnnlayers.train.readers._downloads import find_folder
-from gnnlayers.train.readers._tables import find_table
-from gnnlayers.train.readers.triples import read_triples
+from gnnlayers.train.readers.options import TripleTable
 from gnnlayers.train.tasks.ranking import TripleSet
 
 __all__ = ["KnowledgeGraphData", "QueryBatch"]
-
-_Splits = dict[str, list[tuple[str, str, str]]]
-_STEMS = {
-    "train": ["train", "training"],
-    "val": ["valid", "val", "validation", "dev"],
-    "test": ["test", "testing"],
-}
 
 
 class QueryBatch(NamedTuple):
@@ -38,46 +30,10 @@ class QueryBatch(NamedTuple):
     weight: float = 1.0  # see `Task`
 
 
-class _Folder:
-    """One folder's triples as ids, and the graph of its training triples."""
-
-    def __init__(self, named: _Splits, relations: list[str], split_seed: int | None) -> None:
-        """With a seed, a lone "train" is split."""
-        everything = chain.from_iterable(named.values())
-        self.entities = sorted({end for head, _, tail in everything for end in (head, tail)})
-        self._named_relations = len(relations)
-        ids = [{name: i for i, name in enumerate(names)} for names in (self.entities, relations)]
-        self.triples = {split: _as_ids(rows, *ids) for split, rows in named.items()}
-        if split_seed is not None and list(named) == ["train"]:
-            # Sorted, so that the split does not depend on the order of the lines.
-            triples = self.triples["train"][np.lexsort(self.triples["train"].numpy().T)]
-            self.triples = seeded_split(triples, split_seed, "name has", "triples")
-        source, relation, target = self.with_inverses(self.triples["train"]).unbind(1)
-        self.graph = Graph(
-            torch.stack([source, target]), len(self.entities), relation, 2 * len(relations)
-        )
-
-    def move(self, device: torch.device) -> None:
-        self.graph = self.graph.to(device).prepare()
-        self.triples = {split: triples.to(device) for split, triples in self.triples.items()}
-
-    def inverses(self, triples: Tensor) -> Tensor:
-        inverses = triples.flip(1)
-        inverses[:, 1] += self._named_relations
-        return inverses
-
-    def with_inverses(self, triples: Tensor) -> Tensor:
-        return torch.cat([triples, self.inverses(triples)])
-
-    def known(self, splits: list[str]) -> TripleSet:
-        triples = self.with_inverses(torch.cat([self.triples[split] for split in splits]))
-        return TripleSet(triples, len(self.entities), 2 * self._named_relations)
-
-
 class KnowledgeGraphData(GraphData):
     """A folder with the tables `train`, `test` and perhaps `valid`; or one table, which is split.
 
-    A table is a .txt, .tsv or .csv, perhaps gzipped, that `read_triples` reads.
+    A table is any file that `read_triples` reads.
 
     Names are numbered in sorted order. With `R` named relations, `r + R` is the inverse of `r`, and
     every triple gives an edge and a query in each direction. The graph holds the training triples.
@@ -95,7 +51,10 @@ class KnowledgeGraphData(GraphData):
         test_name: For an inductive test, another folder with the same relations. Its `test.txt`
             is answered over the graph of its `train.txt`.
         split_seed: Draws the split of a lone table: a tenth each for validation and the test.
+        triples: Names the files and their columns, where they are called otherwise.
     """
+
+    _subject = "triples"
 
     def __init__(
         self,
@@ -107,34 +66,50 @@ class KnowledgeGraphData(GraphData):
         both_directions: bool = True,
         test_name: str | None = None,
         split_seed: int = 0,
+        triples: TripleTable | None = None,
     ) -> None:
         super().__init__()
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        check_batch_size(batch_size)
         self.batch_size = batch_size
         self.hide_batch, self.hide_parallel = hide_batch, hide_parallel
         self.both_directions = both_directions
+        self._name, self._test_name, self._root = name, test_name, root
+        self._seed, self._options = split_seed, triples or TripleTable()
+        self._read_again()
 
-        named = _read_splits(find_folder("name", name, root))
-        if test_name is None and list(named) == ["train", "val"]:
+    def _read_again(self) -> None:
+        name, test_name = self._name, self._test_name
+        tables = read_tables(find_folder("name", name, self._root), self._options, self._verbatim)
+        if test_name is None and list(tables) == ["train", "val"]:
             raise FileNotFoundError(
                 f"name {name!r} has a validation table, but test.txt is missing"
             )
-        self.relations = sorted(_relations_of(named))
-        self._own = self._tested = _Folder(named, self.relations, split_seed)
+        self._own = self._tested = TripleFolder(tables, None, self._seed)
+        self.entities, self.relations = self._own.entities, self._own.relations
+        self._about_files = self._own.about_files
         if test_name is not None:
-            named = _read_splits(find_folder("test_name", test_name, root))
-            if "test" not in named:
+            place = find_folder("test_name", test_name, self._root)
+            tables = read_tables(place, self._options, self._verbatim)
+            if "test" not in tables:
                 raise FileNotFoundError(f"test_name {test_name!r} needs train.txt and test.txt")
-            if unknown := sorted(_relations_of(named).difference(self.relations)):
+            found = {
+                own for table in tables.values() for own in table["relation"].unique().tolist()
+            }
+            if unknown := sorted(found.difference(self.relations)):
                 raise ValueError(
                     f"test_name {test_name!r} has relations that {name!r} lacks: {unknown[:5]}"
                 )
-            self._tested = _Folder(named, self.relations, None)
-        self.entities = self._own.entities
+            self._tested = TripleFolder(tables, self.relations, None)
+            self._about_files += self._tested.about_files
         self.num_entities = len(self.entities)
         self.num_relations = 2 * len(self.relations)
         self._names = {"entities": self.entities, "relations": self.relations}
+
+        for kind, names in self._names.items() if self._trained else ():
+            if self._trained["names"][kind] != names:
+                raise ValueError(f"ckpt_path was trained on other {kind} than this data has")
+        if self._trained:
+            self._own.report_leaks(self._trained["inputs"]["graph"])
 
     @property
     def graph(self) -> Graph:
@@ -149,8 +124,16 @@ class KnowledgeGraphData(GraphData):
         for folder in {self._own, self._tested}:
             folder.move(device)
 
-    def _inputs(self) -> dict[str, Any]:
-        return {"graph": graph_arguments(self.graph)}
+    def _record(self) -> dict[str, Any]:
+        tables = {"triples": {"key": "data.triples", "options": asdict(self._options)}}
+        inputs = {"graph": self._own.graph_arguments()}
+        return {"inputs": inputs, "tables": tables, "split": {"seed": self._own.seed}}
+
+    def _counts(self) -> list[str]:
+        sizes = {split: len(triples) for split, triples in self._own.triples.items()}
+        sizes["test"] = len(self._tested.triples["test"])
+        graph = f"{count(self.num_entities, 'entity')}, {count(len(self.relations), 'relation')}"
+        return [f"Graph: {graph}", describe_split(sizes, "triple", self._own.seed)]
 
     def _loader(self, split: str) -> Batches:
         folder = self._tested if split == "test" else self._own
@@ -159,8 +142,8 @@ class KnowledgeGraphData(GraphData):
             make = partial(self._training_batch, folder.known(["train"]), self._hidden_with())
         else:
             make = partial(self._scored_batch, folder, split, folder.known(list(folder.triples)))
-        count = len(folder.triples[split])
-        return Batches(count, self.batch_size, make, split == "train", self._generator)
+        size = len(folder.triples[split])
+        return Batches(size, self.batch_size, make, split == "train", self._generator)
 
     def _hidden_with(self) -> Tensor:
         """A number for each training triple, which those that are hidden together share."""
@@ -186,7 +169,7 @@ class KnowledgeGraphData(GraphData):
         return self._queries(graph, asked, known)
 
     def _scored_batch(
-        self, folder: _Folder, split: str, known: TripleSet, rows: list[int]
+        self, folder: TripleFolder, split: str, known: TripleSet, rows: list[int]
     ) -> QueryBatch:
         triples = folder.triples[split][rows_on(rows, folder.graph.device)]
         return self._queries(folder.graph, folder.with_inverses(triples), known)
@@ -195,32 +178,3 @@ class KnowledgeGraphData(GraphData):
         own, weight = self._own_part(triples)
         source, relation, target = own.unbind(1)
         return QueryBatch(graph, source, relation, target, known.answers(source, relation), weight)
-
-
-def _as_ids(
-    rows: list[tuple[str, str, str]], entity: dict[str, int], relation: dict[str, int]
-) -> Tensor:
-    ids = chain.from_iterable((entity[h], relation[r], entity[t]) for h, r, t in rows)
-    return torch.from_numpy(np.fromiter(ids, np.int64, 3 * len(rows))).view(-1, 3)
-
-
-def _relations_of(splits: _Splits) -> set[str]:
-    return {relation for triples in splits.values() for _, relation, _ in triples}
-
-
-def _read_splits(place: Path) -> _Splits:
-    paths: dict[str, Path | None] = {"train": place}
-    if place.is_dir():
-        paths = {split: find_table(place, stems) for split, stems in _STEMS.items()}
-        if not any(paths.values()):
-            paths = {"train": find_table(place)}
-    if paths["train"] is None:
-        raise FileNotFoundError(f"{place / 'train.txt'} is missing")
-    splits = {}
-    for split, path in paths.items():
-        if path is not None:
-            # A repeated triple would count twice, and its twin edge would survive `hide_batch`.
-            splits[split] = list(dict.fromkeys(read_triples(path)))
-            if not splits[split]:
-                raise ValueError(f"{path} has no triples")
-    return splits

@@ -6,20 +6,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
-from torch_geometric.data import Data, Dataset, HeteroData
+from torch_geometric.data import Data, Dataset
 
 from gnnlayers import Graph
-from gnnlayers.ops import check_fan_outs, sample_neighbors
-from gnnlayers.train.data._base import Batches, GraphData, graph_arguments, rows_on
+from gnnlayers.train.data._base import Batches, rows_on
+from gnnlayers.train.data._one_graph import OneGraphData, only_graph
+from gnnlayers.train.data._samples import NodeSamples
+from gnnlayers.train.data._splits import SPLITS, Split, parts_of
+from gnnlayers.train.data._targets import Objective, describe_outputs
+from gnnlayers.train.data._typed_graph import PLAIN, TypedGraph
 
 __all__ = ["NodeBatch", "NodeData"]
 
 
 class NodeBatch(NamedTuple):
-    """A graph, its node features if it has any, and the ids and classes of a split's nodes.
+    """A graph, its node features if it has any, and the ids and labels of a split's nodes.
 
     With several node types, `x` is a dictionary by type and `graph` one of `edge_index` tensors.
     """
@@ -31,7 +36,7 @@ class NodeBatch(NamedTuple):
     weight: float = 1.0  # see `Task`
 
 
-class NodeData(GraphData):
+class NodeData(OneGraphData):
     """A PyG data set of one graph, whose every split is a single batch unless it is sampled.
 
     A split is given by `train_idx` and `train_y`, as in `Entities`, or by `train_mask` and `y`, as
@@ -46,10 +51,17 @@ class NodeData(GraphData):
         root: The folder of data sets.
         folder: A folder in `root`, for a data set that makes none of its own.
         num_neighbors: If given, a batch is the sampled neighborhood of some of a split's nodes,
-            with so many edges for a node at each hop. Without features, its `x` is the nodes' ids.
+            with so many edges of each type for a node at each hop. Without features, its `x` is
+            the nodes' ids.
         batch_size: The labelled nodes in a sampled batch, over all devices.
         keep_on_host: Samples on the CPU, for a graph that the device cannot hold.
+        objective: What the labels are. The command takes it from the task.
+        join_types: Gives the network all types as one graph, with a relation for each edge type.
+            The command sets it for a network of ours or PyG's that knows no types.
+        id_channels: The width of a learned vector for each node of a type without features.
     """
+
+    _subject = "nodes"
 
     def __init__(
         self,
@@ -59,62 +71,53 @@ class NodeData(GraphData):
         num_neighbors: list[int] | None = None,
         batch_size: int = 1024,
         keep_on_host: bool = False,
+        objective: Objective = "classes",
+        join_types: bool = False,
+        id_channels: int = 0,
     ) -> None:
-        super().__init__()
-        check_fan_outs(num_neighbors or [])
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        self._configure(num_neighbors, batch_size, keep_on_host, objective)
+        data = only_graph(dataset, str(Path(root, folder)))
+        whole = TypedGraph.from_pyg(data, join_types)
+        whole.give_ids([key for key, own in whole.nodes.items() if own.x is None], id_channels)
+        node_type = PLAIN
+        if whole.typed:
+            types = [k for k, own in data.node_items() if "train_mask" in own or "train_idx" in own]
+            if len(types) != 1:
+                raise ValueError(f"dataset must have a split on one node type, got {types}")
+            node_type, data = types[0], data[types[0]]
+        splits = _read_splits(data, objective)
+        self._take(whole, node_type, splits)
+        y = torch.cat([labels for _, labels in splits.values()])
+        self.num_classes = int(y.max()) + 1 if objective == "classes" else y.size(1)
+        count = whole.nodes[node_type].count
+        parts = parts_of({split: nodes.cpu() for split, (nodes, _) in splits.items()}, count)
+        self._split = Split(parts, np.arange(count), None, "node")
+        self._split.report_leaks(self._trained.get("split"))
+
+    def _configure(
+        self,
+        num_neighbors: list[int] | None,
+        batch_size: int,
+        keep_on_host: bool,
+        objective: Objective,
+    ) -> None:
+        super().__init__(num_neighbors, batch_size)
         if keep_on_host and num_neighbors is None:
             raise ValueError("keep_on_host needs num_neighbors: a full batch is the whole graph")
-        self.num_neighbors, self.batch_size = num_neighbors, batch_size
-        self.keep_on_host, self._fixed_steps = keep_on_host, num_neighbors is None
-        graphs = dataset(str(Path(root, folder)))
-        if len(graphs) != 1:
-            raise ValueError(f"dataset must hold one graph, got {len(graphs)}")
-        data = graphs[0]
-        self.graph: Any
-        self.num_features: Any
-        self.target_type: str | None = None
-        self.edge_types: list[tuple[str, str, str]] = []
-        self._x: Any
-        self._numbering: int | None = None
-        if isinstance(data, HeteroData):
-            labelled = self._take_types(data)
-        elif isinstance(data, Data):
-            labelled = self._take_graph(data)
-        else:
-            found = type(data).__name__
-            raise TypeError(f"dataset must hold a Data or a HeteroData object, got {found}")
-        self._splits = _read_splits(labelled)
-        self.num_classes = max(int(labels.max()) for _, labels in self._splits.values()) + 1
+        self.keep_on_host, self._objective = keep_on_host, objective
 
-    def _take_graph(self, data: Data) -> Data:
-        edge_type = data.get("edge_type", torch.zeros_like(data.edge_index[0]))
-        self.num_relations = int(edge_type.max()) + 1 if len(edge_type) else 1
-        self.graph = Graph(data.edge_index, data.num_nodes, edge_type, self.num_relations)
-        self._x = data.x
-        self.num_features = data.num_nodes if data.x is None else data.x.size(1)
+    def _take(
+        self, whole: TypedGraph, node_type: str, splits: dict[str, tuple[Tensor, Tensor]]
+    ) -> None:
+        self._take_graph(whole)
+        self._node_type, self._splits = node_type, splits
+        self.target_type = node_type if whole.typed else None
+        self._fixed_steps = self.num_neighbors is None and not whole.id_channels
         # Without features the weights belong to node ids, which `Entities` draws anew whenever
         # it processes its files.
-        self._numbering = _checksum(data.edge_index, edge_type) if data.x is None else None
-        return data
-
-    def _take_types(self, data: HeteroData) -> Any:
-        if self.num_neighbors is not None:
-            raise ValueError("num_neighbors needs one node type: transform with to_homogeneous")
-        stores = dict(data.node_items())
-        labelled = [key for key, own in stores.items() if "train_mask" in own or "train_idx" in own]
-        if len(labelled) != 1:
-            raise ValueError(f"dataset must have a split on one node type, got {labelled}")
-        self.target_type, self.edge_types = labelled[0], data.edge_types
-        self.num_relations = len(self.edge_types)
-        self.graph = {key: data[key].edge_index for key in self.edge_types}
-        self._x = {
-            key: own.x if "x" in own else torch.ones(own.num_nodes, 1)
-            for key, own in stores.items()
-        }
-        self.num_features = {key: x.size(1) for key, x in self._x.items()}
-        return stores[labelled[0]]
+        self._numbering = None
+        if not whole.typed and whole.nodes[PLAIN].x is None:
+            self._numbering = _checksum(self.graph.edge_index, self.graph.edge_type)
 
     @property
     def has_validation(self) -> bool:
@@ -132,49 +135,54 @@ class NodeData(GraphData):
 
     def _move(self, device: torch.device) -> None:
         if not self.keep_on_host:
-            everything = self.graph, self._x, self._splits
-            self.graph, self._x, self._splits = move_data_to_device(everything, device)
+            super()._move(device)
+            self._splits = move_data_to_device(self._splits, device)
 
-    def _inputs(self) -> dict[str, Any]:
-        if isinstance(self.graph, Graph):
-            return {
-                "x": None if self._x is None else _compact(self._x),
-                "graph": graph_arguments(self.graph),
-            }
-        edges = {key: edge_index.int().cpu() for key, edge_index in self.graph.items()}
-        return {"x": {key: _compact(x) for key, x in self._x.items()}, "edges": edges}
+    def _record(self) -> dict[str, Any]:
+        return super()._record() | {"node_type": self._node_type}
+
+    def _counts(self) -> list[str]:
+        outputs = describe_outputs(self._objective, self.num_classes)
+        split = [self._split.describe()] if self._split else []
+        return [*self._whole.describe(), f"To predict: {outputs} of each {self._node_type}", *split]
 
     def _loader(self, split: str) -> Any:
-        items = torch.stack(self._splits[split], 1)
+        nodes, labels = self._splits[split]
         if self.num_neighbors is None:
-            own, weight = self._own_part(items)
+            own, weight = self._own_part(torch.arange(len(nodes), device=nodes.device))
             # The same tensors every epoch, which a captured step therefore does not copy.
-            batch = NodeBatch(self._x, self.graph, own[:, 0].clone(), own[:, 1].clone(), weight)
+            batch = self._batch(self._whole, self.graph, nodes[own], labels[own], weight)
             return Batches(1, 1, lambda _: batch)
-        make = partial(self._sampled, items, self.num_neighbors)
-        return Batches(len(items), self.batch_size, make, split == "train", self._generator)
+        samples = NodeSamples(self._whole, self.graph, self._node_type, self.num_neighbors)
+        make = partial(self._sampled, samples, nodes, labels)
+        return Batches(len(nodes), self.batch_size, make, split == "train", self._generator)
 
-    def _sampled(self, items: Tensor, num_neighbors: list[int], rows: list[int]) -> NodeBatch:
-        own, weight = self._own_part(items[rows_on(rows, items.device)])
-        graph, nodes, *_ = sample_neighbors(self.graph, own[:, 0], num_neighbors)
-        x = nodes if self._x is None else self._x.index_select(0, nodes)
-        return NodeBatch(x, graph, torch.arange(len(own), device=own.device), own[:, 1], weight)
+    def _sampled(
+        self, samples: NodeSamples, nodes: Tensor, labels: Tensor, rows: list[int]
+    ) -> NodeBatch:
+        own, weight = self._own_part(rows_on(rows, nodes.device))
+        part, graph = samples.around(nodes[own])
+        seeds = torch.arange(len(own), device=own.device)
+        return self._batch(part, graph, seeds, labels[own], weight)
+
+    def _batch(
+        self, part: TypedGraph, graph: Any, nodes: Tensor, labels: Tensor, weight: float
+    ) -> NodeBatch:
+        start = part.starts()[self._node_type] if part.joined else 0
+        return NodeBatch(*self._inputs_of(part, graph), nodes + start, labels, weight)
 
 
-def _compact(x: Tensor) -> Tensor:
-    """A bag of words would be most of a checkpoint."""
-    sparse = x.layout == torch.strided and 10 * x.count_nonzero() < x.numel()
-    return x.cpu().to_sparse() if sparse else x.cpu()
-
-
-def _read_splits(data: Data) -> dict[str, tuple[Tensor, Tensor]]:
+def _read_splits(data: Data, objective: Objective) -> dict[str, tuple[Tensor, Tensor]]:
     splits = {}
-    for split in ("train", "val", "test"):
+    for split in SPLITS:
         nodes, labels = _read_split(data, split)
-        if nodes.dim() != 1 or labels.shape != nodes.shape or labels.dtype != torch.long:
+        if nodes.dim() != 1 or labels.shape[:1] != nodes.shape:
+            raise ValueError(f"dataset must give each {split} node one int64 class or one row")
+        if objective == "classes" and (labels.dim() != 1 or labels.dtype != torch.long):
             raise ValueError(f"dataset must give each {split} node one int64 class")
         if len(nodes):
-            splits[split] = nodes, labels
+            numbers = objective != "classes"
+            splits[split] = nodes, labels.reshape(len(nodes), -1).float() if numbers else labels
         elif split != "val":
             raise ValueError(
                 f"dataset has no {split} nodes: it needs {split}_mask and y, "

@@ -1,29 +1,33 @@
 """Finds a knowledge graph's folder, and downloads the well-known data sets."""
 
-import http.client
-import io
-import sys
 import tarfile
 import tempfile
-import urllib.request
 import zlib
 from pathlib import Path, PurePosixPath
 
-from gnnlayers.train._checkpoints import replacing
+import pooch
 
-FILES = {"train": "train.txt", "val": "valid.txt", "test": "test.txt"}
+FILES = "train.txt", "valid.txt", "test.txt"
 
 _BUNDLED = Path(__file__).parent / "datasets"
-_CONVE = "https://raw.githubusercontent.com/TimDettmers/ConvE/master"
-_GRAIL = "https://raw.githubusercontent.com/kkteru/grail/master/data"
+_CONVE = "https://raw.githubusercontent.com/TimDettmers/ConvE"
+_GRAIL = "https://raw.githubusercontent.com/kkteru/grail/2a3dffa719518e7e6250e355a2fb37cd932de91e"
 # An archive of the three files, or their folder.
-_SOURCES = {name: f"{_CONVE}/{name}.tar.gz" for name in ("FB15k-237", "WN18RR")} | {
-    name: f"{_GRAIL}/{name}"
+_SOURCES = {
+    "FB15k-237": f"{_CONVE}/9e3ad48b3f7bdf1f512dca1723b77bce500508e1/FB15k-237.tar.gz",
+    "WN18RR": f"{_CONVE}/86eb7dcbbea5f1074529db70654517713030ba62/WN18RR.tar.gz",
+} | {
+    name: f"{_GRAIL}/data/{name}"
     for parent in ("fb237", "WN18RR")
     for version in range(1, 5)
     for name in (f"{parent}_v{version}", f"{parent}_v{version}_ind")
 }
-_TIMEOUT_SECONDS = 30
+_CHECKSUMS = {
+    file: checksum
+    for checksum, file in map(str.split, (_BUNDLED / "SHA256SUMS").read_text().splitlines())
+}
+# Requests raises kinds of OSError, and pooch a ValueError.
+_FAILURES = OSError, ValueError, EOFError, tarfile.TarError, zlib.error
 
 
 def find_folder(argument: str, name: str, root: str) -> Path:
@@ -40,12 +44,11 @@ def find_folder(argument: str, name: str, root: str) -> Path:
             f"{argument} {name!r} is neither a file or folder, here or in root {root!r}, nor a "
             f"known data set (UMLS, {', '.join(_SOURCES)})"
         )
-    print(f"Downloading {_SOURCES[name]}", file=sys.stderr)
     try:
-        _save(_fetch_files(_SOURCES[name]), own)
-    except (OSError, EOFError, http.client.HTTPException, tarfile.TarError, zlib.error) as error:
+        _download(name, own)
+    except _FAILURES as error:
         raise FileNotFoundError(
-            f"could not download {name} ({error}). Put {', '.join(FILES.values())} from "
+            f"could not download {name} ({error}). Put {', '.join(FILES)} from "
             f"{_SOURCES[name]} into {own.resolve()}"
         ) from error
     return own
@@ -53,47 +56,45 @@ def find_folder(argument: str, name: str, root: str) -> Path:
 
 def fetch_file(url: str, path: Path) -> None:
     """The file appears whole or not at all."""
-    print(f"Downloading {url}", file=sys.stderr)
     try:
-        content = _fetch(url)
-    except (OSError, http.client.HTTPException) as error:
+        _fetch(url, path)
+    except _FAILURES as error:
         raise FileNotFoundError(
             f"could not download {url} ({error}). Put that file into {path.parent.resolve()}"
         ) from error
-    with replacing(path, "wb") as file:
-        file.write(content)
 
 
-def _fetch(url: str) -> bytes:
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-        return response.read()
+def _fetch(url: str, path: Path) -> None:
+    # Unlike `pooch.retrieve`, this does not ask the user to note a checksum.
+    pooch.Pooch(path.parent, "", {path.name: None}, {path.name: url}).fetch(path.name)
 
 
-def _fetch_files(source: str) -> dict[str, bytes]:
-    if not source.endswith(".tar.gz"):
-        return {file: _fetch(f"{source}/{file}") for file in FILES.values()}
-    files = {}
-    # Members are read, never extracted, so their paths decide nothing.
-    with tarfile.open(fileobj=io.BytesIO(_fetch(source))) as archive:
-        for member in archive:
-            file = PurePosixPath(member.name).name
-            if member.isfile() and file in FILES.values() and (data := archive.extractfile(member)):
-                files[file] = data.read()
-    if len(files) < len(FILES):
-        raise OSError("the archive lacks a file")
-    return files
-
-
-def _save(files: dict[str, bytes], folder: Path) -> None:
+def _download(name: str, folder: Path) -> None:
     """The folder appears whole or not at all, also when several processes download it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
-        draft = Path(temporary, folder.name)
-        draft.mkdir()
-        for file, content in files.items():
-            (draft / file).write_bytes(content)
+        (draft := Path(temporary, folder.name)).mkdir()
+        if (url := _SOURCES[name]).endswith(".tar.gz"):
+            _fetch(url, archive := Path(temporary, "archive.tar.gz"))
+            _unpack(archive, draft)
+        else:
+            for file in FILES:
+                _fetch(f"{url}/{file}", draft / file)
+        for file in FILES:
+            found = pooch.file_hash(draft / file)
+            if found != _CHECKSUMS.get(f"{name}/{file}", found):
+                raise ValueError(f"{file} has the wrong checksum")
         try:
             draft.rename(folder)
         except OSError:
-            if not all((folder / file).exists() for file in files):
+            if not all((folder / file).exists() for file in FILES):
                 raise
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    # Members are read, never extracted, so their paths decide nothing.
+    with tarfile.open(path) as archive:
+        for member in archive:
+            file = PurePosixPath(member.name).name
+            if member.isfile() and file in FILES and (data := archive.extractfile(member)):
+                (folder / file).write_bytes(data.read())

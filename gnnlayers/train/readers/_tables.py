@@ -1,198 +1,245 @@
-"""Reads tables of text as people save them. What it cannot be sure of is an error."""
+"""A table as columns of text with their roles. What cannot be known for sure is an error."""
 
-import csv
-import gzip
-import io
-import json
-import re
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice, product
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
-from typing import Any
 
-Row = tuple[int, list[str]]  # a line's number, and its fields
-Columns = Mapping[str, Sequence[str]]  # a column's name, and its other names in a header
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", " ": "spaces"}
-_INITIALS = "hrt", "spo"  # only whole: single letters are also the names in small examples
-_SUFFIXES = "", ".txt", ".tsv", ".csv"
-_SAMPLED_LINES, _TITLE_LINES = 1000, 20
-_UNREADABLE = re.compile("[\0\udc80-\udcff]")
+from gnnlayers.train._report import count, warn
+from gnnlayers.train.readers import _formats
+from gnnlayers.train.readers._layout import DELIMITERS, Unnamed, find_layout, in_words, spelled_out
+from gnnlayers.train.readers._roles import Roles, assign, candidates, listing, named, tidy
+from gnnlayers.train.readers._source import Source
+from gnnlayers.train.readers._text import parse, read_text
+
+_SUFFIXES = "", ".txt", ".tsv", ".csv", ".xlsx", ".parquet", ".mtx", *_formats.RDF
+_TEXT_SUFFIXES = _SUFFIXES[:4]
 
 
-def find_table(folder: Path, stems: Sequence[str] | None = None) -> Path | None:
+def find_table(folder: Path, stems: Sequence[str] | None, flag: str) -> Path | None:
     """The folder's one table of any of these names, or of any name, perhaps gzipped."""
-    found = []
+    found = {}
     for path in sorted(folder.iterdir()):
         name = Path(path.name.lower().removesuffix(".gz"))
-        named = name.stem in stems if stems else not name.stem.startswith((".", "readme", "licen"))
-        if named and name.suffix in _SUFFIXES and path.is_file():
-            found.append(path)
-    found = [path for path in found if path.suffix != ".gz" or path.with_suffix("") not in found]
-    if len(found) > 1:
-        names = ", ".join(path.name for path in found)
-        raise ValueError(f"{folder} has several files that could be meant: {names}")
-    return found[0] if found else None
+        hidden = name.stem.startswith((".", "~$", "readme", "licen"))
+        if (name.stem in stems if stems else not hidden) and name.suffix in _SUFFIXES:
+            found[path] = name.suffix
+    paths = [path for path in found if path.is_file()]
+    paths = [path for path in paths if path.suffix != ".gz" or path.with_suffix("") not in paths]
+    # A text beside a workbook is its export.
+    paths = [path for path in paths if found[path] in _TEXT_SUFFIXES] or paths
+    if len(paths) > 1:
+        names = ", ".join(path.name for path in paths)
+        raise ValueError(f"{folder} has several files that could be meant: {names}; set {flag}")
+    return paths[0] if paths else None
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    number = 0
-    with path.open("rb") as file:
-        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        try:
-            encoding = json.detect_encoding(data.peek(4)[:4])
-            with io.TextIOWrapper(data, encoding, "surrogateescape") as text:
-                for number, line in enumerate(text, start=1):
-                    if _UNREADABLE.search(line):
-                        raise UnicodeError("this is not text in UTF-8 or UTF-16; save it as such")
-                    yield number, line
-        except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            late = isinstance(error, UnicodeDecodeError) or not isinstance(error, UnicodeError)
-            raise ValueError(f"{path}, line {number + late}: {error}") from None
+def no_table(folder: Path, name: str, flag: str) -> FileNotFoundError:
+    files = listing(sorted(path.name for path in folder.iterdir() if path.is_file()))
+    cure = f"; set {flag} to one of {files}" if files else ""
+    return FileNotFoundError(f"{folder / name} is missing{cure}")
 
 
-def _split(line: str, delimiter: str, more: Iterator[str] | tuple[()] = ()) -> list[str]:
-    """The fields, without empty ones at the end. A quoted one may go on in `more` lines."""
-    if '"' not in line:
-        fields = line.split(delimiter)
-    else:
-        options: Any = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
-        try:
-            fields = next(csv.reader(chain([line], more), **options))
-        except csv.Error as error:
-            # Between tabs, a name such as "Weird_Al"_Yankovic is written as it is.
-            fields = line.split(delimiter)
-            if delimiter != "\t" or any(field.count('"') % 2 for field in fields):
-                raise csv.Error(f"a quote is not closed at the end of a name ({error})") from None
-    fields = [field.strip() for field in fields if field or delimiter != " "]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
-
-
-def _tried(line: str, delimiter: str) -> list[str]:
-    try:
-        return _split(line, delimiter)
-    except csv.Error:
-        return []
-
-
-def _as_key(field: str) -> str:
-    """`Head ID` and `# head_name` are both `head`."""
-    return re.sub("(?<=.)(id|name|entity|node)$", "", re.sub(r"[\W_]", "", field.lower()))
+def as_mask(condition: pa.Array) -> np.ndarray:
+    return condition.to_numpy(zero_copy_only=False)
 
 
 class Table:
-    """A file of rows, whose delimiter and header are found from its first lines.
+    """A file's rows, none of them blank.
 
     Args:
-        required: The columns in the order that they have without a header.
-        optional: Columns that only a header can add.
-        needs_header: Whether rows may be of any width, so that only a header can explain them.
+        source: The file.
+        roles: The columns to look for.
+        unnamed: The columns that a file without a header may have; by default the required ones.
+            With none, rows may be of any width, so that only a header can explain them.
+
+    Attributes:
+        columns: The cells under each name in the header.
+        roles: The names of each role's columns, for the roles that have any.
+        uses: What has been made of each column, and `dropped` of each row, for the user to read.
+        delimiter: None for a file that stores numbers as such.
+        matrix_shape: Of a file that holds a matrix.
     """
 
-    def __init__(
-        self,
-        path: str | Path,
-        required: Columns,
-        optional: Columns | None = None,
-        needs_header: bool = False,
-    ) -> None:
-        self.path, self._required = Path(path), list(required)
-        columns = {**required, **(optional or {})}
-        self._known = {key: name for name, keys in columns.items() for key in (name, *keys)}
-        self.header: list[str] = []
-        self.places = {name: i for i, name in enumerate(required)}
-        self.delimiter, self._start = "\t", 0
+    def __init__(self, source: Source, roles: Roles, unnamed: Unnamed | None = None) -> None:
+        if unnamed is None:
+            unnamed = [[option for option, role in roles.items() if role.required]]
+        self.source, self.options = source, source.options
+        self.delimiter: str | None = None
+        self.matrix_shape: tuple[int, int] | None = None
+        self.has_header = True
+        self.dropped: list[str] = []
+        header, cells, line = self._read(roles, unnamed)
+        places = assign(header, roles, source, line)
+        self._names = _distinct(header)
+        self.roles = {role: [self._names[i] for i in found] for role, found in places.items()}
+        self.uses = {name: role for role, names in self.roles.items() for name in names}
 
-        written = (line for line in _lines(self.path) if line[1].strip(" \t\n,;"))
-        sample = list(islice(written, _SAMPLED_LINES))
-        if not sample or self._find_header(sample[:_TITLE_LINES]):
+        tidied = [pc.utf8_trim_whitespace(c) if source.verbatim else _tidied(c) for c in cells]
+        self.columns = dict(zip(self._names, tidied, strict=False))
+        self._drop_other_lines(header, tidied)
+        # A column without a name is the index that pandas writes.
+        self.nameless = [self._names[i] for i, name in enumerate(header) if not name]
+
+    def _read(self, roles: Roles, unnamed: Unnamed) -> tuple[list[str], list[pa.Array], int | None]:
+        """The header, the columns, and the header's line."""
+        source = self.source
+        suffix = Path(source.path.name.lower().removesuffix(".gz")).suffix
+        if suffix == ".parquet":
+            header, cells = _formats.parquet_columns(source)
+            header = spelled_out(self.options.header or header, len(cells))
+            if len(header) != len(cells):
+                raise source.error(None, f"{source.flag('header')} must name {len(cells)} columns")
+        elif suffix == ".mtx":
+            cells, self.matrix_shape = _formats.matrix_columns(source)
+            header = ["source", "target", "weight"][: len(cells)]
+        elif suffix in _formats.RDF:
+            cells, literals = _formats.rdf_columns(source, _formats.RDF[suffix])
+            header = ["subject", "predicate", "object"]
+            if literals:
+                self.dropped.append(f"{count(literals, 'statement')} with a literal value")
+        elif suffix == ".xlsx":
+            options = replace(self.options, delimiter="\t", quotes=True)
+            text = _formats.workbook_text(source)
+            found = self._parse(text, replace(source, options=options), roles, unnamed)
+            self.delimiter = None
+            return found
+        else:
+            return self._parse(read_text(source), source, roles, unnamed)
+        self.lines = np.arange(1, len(cells[0]) + 1 if cells else 0)
+        return header, cells, None
+
+    def _parse(
+        self, text: str, source: Source, roles: Roles, unnamed: Unnamed
+    ) -> tuple[list[str], list[pa.Array], int | None]:
+        layout = find_layout(text, roles, source, unnamed)
+        assign(layout.header, roles, source, layout.header_line)  # before the long part
+        self.delimiter, self.has_header = layout.delimiter, layout.header_line is not None
+        text = text.split("\n", layout.skipped)[-1] or "\n"
+        width = len(layout.header)
+        cells, self.lines = parse(text, layout.delimiter, width, layout.skipped + 1, source)
+        return layout.header, cells, layout.header_line
+
+    def _drop_other_lines(self, header: list[str], cells: list[pa.Array]) -> None:
+        """Blank lines, comments and repeats of the header. Cells beyond the header are an error."""
+        filled = [pc.binary_length(column).to_numpy() > 0 for column in cells]
+        alone = ~reduce(np.logical_or, filled[1:], np.zeros_like(filled[0]))
+        other = alone & ~filled[0]
+        if not self.source.verbatim:
+            if self.delimiter == " ":
+                comments = as_mask(pc.equal(cells[0], "#"))
+            else:
+                comments = alone & as_mask(pc.starts_with(cells[0], "# "))
+            self.note_dropped(comments, "comment")
+            other |= comments
+        if self.has_header:
+            repeats = as_mask(pc.equal(cells[0], tidy(header[0])))
+            for name, column in zip(header, cells, strict=False) if repeats.any() else ():
+                repeats = repeats & as_mask(pc.equal(column, tidy(name)))
+            self.note_dropped(repeats, "repeated header")
+            other |= repeats
+        for beyond in filled[len(header) :]:
+            cause = f"more than the {len(header)} cells of {in_words(self._names)[:200]}"
+            self.check(beyond & ~other, f"this row has {cause}; quote a cell that has a delimiter")
+        self.keep(~other)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, role: str) -> pa.Array:
+        return self.columns[self.roles[role][0]]
+
+    def find(self, name: str, option: str) -> str:
+        """The column that an option names."""
+        if len(found := named(name, self._names)) != 1:
+            cause = f"{self.source.flag(option)} names {name!r}, but the columns are"
+            raise self.source.error(None, f"{cause} {listing(self._names)}")
+        return self._names[found[0]]
+
+    def has(self, name: str) -> bool:
+        return len(named(name, self._names)) == 1
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Keeps the rows of a mask, or those of a list in its order."""
+        if rows.dtype == bool and rows.all():
             return
-        if needs_header:
-            raise self.error(sample[0][0], f"expected a header that names {self._wanted()}")
-        while sample and sample[0][1].startswith("# "):
-            self._start = sample.pop(0)[0]
-        if sample:
-            self._find_delimiter(sample)
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        self.columns = {name: cells.take(rows) for name, cells in self.columns.items()}
+        self.lines = self.lines[rows]
 
-    def error(self, number: int, cause: str) -> ValueError:
-        return ValueError(f"{self.path}, line {number}: {cause}")
+    def note_dropped(self, rows: np.ndarray, noun: str, why: str = "") -> None:
+        if rows.any():
+            lines = self.lines[rows].tolist()
+            where = f"line{'s' * (len(lines) > 1)} {listing(lines, 5)}"
+            self.dropped.append(f"{count(len(lines), noun)}{why and ' '}{why} ({where})")
 
-    def _wanted(self) -> str:
-        return ", ".join(self._required[:-1]) + f" and {self._required[-1]}"
+    def check(self, wrong: np.ndarray, cause: str, cells: pa.Array | None = None) -> None:
+        """Raises for the first row of the mask. Its cell goes in place of {cell} in the cause."""
+        if wrong.any():
+            row = int(wrong.argmax())
+            cell = "" if cells is None else repr(cells[row].as_py()[:100])
+            raise self.source.error(int(self.lines[row]), cause.replace("{cell}", cell))
 
-    def _named(self, fields: list[str]) -> list[str | None]:
-        keys = [_as_key(field) for field in fields]
-        for initials in _INITIALS:
-            if sorted(keys) == sorted(initials):
-                keys = [("head", "relation", "tail")[initials.index(key)] for key in keys]
-        return [self._known.get(key) for key in keys]
+    def require(self, *roles: str) -> None:
+        """Raises if a row lacks one of these."""
+        for role in roles:
+            if (empty := pc.binary_length(self[role]).to_numpy() == 0).any():
+                row = [cells[int(empty.argmax())].as_py() for cells in self.columns.values()]
+                cause = f"the {role} is missing, got {listing(row)}"
+                if self.delimiter and sum(map(bool, row)) == 1:
+                    marks = DELIMITERS.get(self.delimiter, repr(self.delimiter))
+                    cause += f"; the other rows have {marks} between their cells"
+                self.check(empty, cause)
 
-    def _find_header(self, sample: list[tuple[int, str]]) -> bool:
-        # Spaces come last, since between them a title that names the columns would pass too.
-        for delimiter, (above, (number, line)) in product(_DELIMITERS, enumerate(sample)):
-            fields = _tried(line.removeprefix("# "), delimiter)
-            named = self._named(fields)
-            in_prose = delimiter == " " and any(mark in line for mark in "\t,;")
-            if in_prose or not set(self._required) <= set(named):
-                continue
-            self.header, self.delimiter, self._start = fields, delimiter, number
-            self.places = {name: i for i, name in enumerate(named) if name}
-            for name in self.places:
-                if named.count(name) > 1:
-                    raise self.error(number, f"several columns could be the {name}")
-            self._check_title(sample[:above])
-            return True
-        return False
+    def doubt_first_row(self, roles: Roles) -> None:
+        """Of a table of names without a header: its first row may be an unknown one."""
+        if self.has_header or self.options.header or self.source.verbatim or not len(self):
+            return
+        first = [cells[0].as_py() for cells in self.columns.values()]
+        known = len(candidates(first, roles, self.source))
+        recurs = (
+            pc.index(cells[1:], x).as_py() >= 0 for x in first for cells in self.columns.values()
+        )
+        if known < 2 and (len(self) == 1 or any(recurs)):
+            return
+        line, names = int(self.lines[0]), ",".join(self.columns)
+        cure = f"name its columns with {self.source.flag(next(iter(roles)))} and the like"
+        cure += f"; if it is a row, set {self.source.flag('header', f'[{names}]')}"
+        if first[0].startswith("#") and not known:
+            cure = f"put a space after the #; if it is a row, set {self.source.flag('header')}"
+            raise self.source.error(line, f"if this is a comment, {cure}")
+        if known:
+            raise self.source.error(line, f"if this is a header, {cure}")
+        if len(self) > 20 and 2 * pc.count_distinct(self[[*self.roles][1]]).as_py() < len(self):
+            cause = "no name in this row is in any other; if it is a header"
+            warn(f"{self.source.place(line)}: {cause}, {cure}")
 
-    def _check_title(self, lines: list[tuple[int, str]]) -> None:
-        """Lines above the header are dropped, so they must not be rows."""
-        like_rows = []
-        for number, line in lines:
-            fields = _tried(line, self.delimiter)
-            if len(fields) == len(self.header) and all(fields) and not line.startswith("# "):
-                like_rows.append(number)
-        # One may be a title of so many words, or one that a blank line sets apart.
-        excused = bool(lines) and (self.delimiter == " " or lines[-1][0] < self._start - 1)
-        if len(like_rows) > excused:
-            cause = f"this could be a row or a title, since line {self._start} is the header"
-            raise self.error(like_rows[0], f"{cause}; move it below the header, or remove it")
+    def describe(self) -> list[str]:
+        by_use: dict[str, list[str]] = {}
+        for name in self.columns:
+            by_use.setdefault(self.uses.get(name, "not used"), []).append(name)
+        return [
+            f"{self.source.path}: {count(len(self), 'row')}",
+            *(f"  {listing(names, 8)}: {use}" for use, names in by_use.items()),
+            *(f"  dropped {what}" for what in self.dropped),
+        ]
 
-    def _find_delimiter(self, sample: list[tuple[int, str]]) -> None:
-        (number, first), width = sample[0], len(self._required)
-        fits = {d: sum(len(_tried(line, d)) == width for _, line in sample) for d in _DELIMITERS}
-        if "\t" in first:
-            fits[" "] = 0  # names hold spaces far more often than tabs
-        self.delimiter = max(fits, key=fits.__getitem__)
-        if self.delimiter == "," and fits[","] == fits[";"]:
-            raise self.error(number, "both commas and semicolons fit; add a header, or use tabs")
-        named = self._named(_tried(first, self.delimiter))
-        if len(set(named) - {None}) > 1:
-            cause = f"this could be a row or a header; a header must name {self._wanted()}"
-            raise self.error(number, cause)
 
-    def rows(self, filled: Sequence[str] | None = None) -> Iterator[Row]:
-        """The rows, all as wide as the header. The `filled` columns, by default the required ones,
-        are never empty."""
-        width, delimiter = len(self.header or self._required), self.delimiter
-        places = [self.places[name] for name in (self._required if filled is None else filled)]
-        lines = islice(_lines(self.path), self._start, None)
-        more = (line for _, line in lines)
-        for number, line in lines:
-            try:
-                fields = _split(line, delimiter, more)
-            except csv.Error as error:
-                raise self.error(number, str(error)) from None
-            if not fields:
-                continue
-            if fields == self.header:
-                raise self.error(number, "the header is repeated")
-            if len(fields) != width or "" in fields:
-                fields += [""] * (width - len(fields))
-                if len(fields) > width or not all(fields[place] for place in places):
-                    expected = f"{width} fields" if width > len(self._required) else self._wanted()
-                    cause = f"expected {expected}, separated by {_DELIMITERS[delimiter]}"
-                    raise self.error(number, f"{cause}, got {line.strip()[:200]!r}")
-            yield number, fields
+def _distinct(header: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for place, given in enumerate(header, start=1):
+        name = tidy(given) or f"column {place}"
+        names[f"{name} (column {place})" if name in names else name] = None
+    return list(names)
+
+
+def _tidied(cells: pa.Array) -> pa.Array:
+    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        return pc.ascii_trim_whitespace(cells)
+    coded = cells.dictionary_encode()
+    names = pa.array(map(tidy, coded.dictionary.to_pylist()), cells.type)
+    return names.take(coded.indices)

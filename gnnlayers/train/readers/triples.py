@@ -2,28 +2,36 @@
 
 from pathlib import Path
 
+from gnnlayers.train.readers._roles import HEAD, RELATION, TAIL
+from gnnlayers.train.readers._source import Source
 from gnnlayers.train.readers._tables import Table
+from gnnlayers.train.readers.options import TripleTable
 
 __all__ = ["read_triples"]
 
-COLUMNS = {
-    "head": ("subject", "subj", "source", "src", "from", "entity1"),
-    "relation": ("rel", "predicate", "property", "relationship", "type", "edgetype"),
-    "tail": ("object", "obj", "target", "dst", "destination", "to", "entity2"),
-}
+KEY = "data.triples"
+ROLES = {"head": HEAD, "relation": RELATION, "tail": TAIL}
 
 
-def read_triples(path: str | Path) -> list[tuple[str, str, str]]:
+def checked_triples(source: Source) -> Table:
+    table = Table(source, ROLES)
+    table.require(*ROLES)
+    table.doubt_first_row(ROLES)
+    return table
+
+
+def read_triples(
+    path: str | Path, options: TripleTable | None = None
+) -> list[tuple[str, str, str]]:
     """Reads a file's (head, relation, tail) names, as text and in their order.
 
-    The file has a triple a line, separated by tabs, commas, semicolons or spaces, in UTF-8 or
-    UTF-16 and perhaps gzipped. A header may give the columns another order, and have a title above
-    it. What is broken or ambiguous raises a `ValueError` with the file, the line and the cause.
+    The file is delimited text, an Excel workbook, Parquet or RDF, perhaps gzipped. A header may
+    give the columns another order, and have a title above it. What is broken or ambiguous raises
+    a `ValueError` with the file, the line and the cause.
     """
-    table, names = Table(path, COLUMNS), dict[str, str]()
-    head, relation, tail = (table.places[column] for column in COLUMNS)
-    once = names.setdefault  # one string for each name, however often it comes
-    return [
-        (once(row[head], row[head]), once(row[relation], row[relation]), once(row[tail], row[tail]))
-        for _, row in table.rows()
-    ]
+    table = checked_triples(Source(Path(path), options or TripleTable(), KEY))
+    columns = []
+    for role in ROLES:
+        coded = table[role].dictionary_encode()  # one string for a name, however often it comes
+        columns.append(coded.dictionary.to_numpy(zero_copy_only=False)[coded.indices.to_numpy()])
+    return list(zip(*columns, strict=True))

@@ -8,6 +8,7 @@ from lightning import LightningModule
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torchmetrics import MeanMetric
 
 from gnnlayers._backend import as_choice
 from gnnlayers.train._checkpoints import FORMAT, KEY, checked_record
@@ -17,7 +18,7 @@ from gnnlayers.train.schedule import WarmupCosine
 
 def best_mode(metric: str) -> Literal["min", "max"]:
     """Whether a metric is best when it is low or when it is high."""
-    return "min" if metric.endswith(("loss", "mae")) else "max"
+    return "min" if metric.endswith(("loss", "mae", "rmse")) else "max"
 
 
 class Task(LightningModule):
@@ -35,6 +36,7 @@ class Task(LightningModule):
 
     # The validation metric whose best value marks the best checkpoint.
     monitor: ClassVar[str]
+    _subject: ClassVar[str | None] = None  # as in `GraphData`
 
     def __init__(
         self,
@@ -48,13 +50,16 @@ class Task(LightningModule):
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._interval = as_choice("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self._recipe: dict[str, Any] = {}  # the command line's config, for checkpoints
-        self._sums: dict[str, tuple[list[str], Tensor, int]] = {}
+        self._means: dict[str, dict[str, MeanMetric]] = {}
 
-    def _check_data(self, data: Any) -> None:
-        """Raises if the task cannot learn from this data module."""
+    def _meet(self, data: Any) -> None:
+        """Prepares for this data module, and raises if the task cannot learn from it."""
+        if isinstance(data, GraphData) and self._subject not in (None, data._subject):
+            task, found = type(self).__name__, f"{type(data).__name__} has {data._subject}"
+            raise ValueError(f"data must have {self._subject} to predict for {task}, but {found}")
 
     def setup(self, stage: str) -> None:
-        self._check_data(getattr(self.trainer, "datamodule", None))
+        self._meet(getattr(self.trainer, "datamodule", None))
 
     def configure_optimizers(self) -> Any:
         optimizer = self._make_optimizer(self.parameters())
@@ -97,25 +102,26 @@ class Task(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record, data = checked_record(checkpoint), getattr(self._trainer, "datamodule", None)
         if isinstance(data, GraphData):
-            data._check_names(record)
+            data._adopt(record)
+            self._meet(data)
 
     def _add_means(self, split: str, means: dict[str, Tensor], count: int, weight: float) -> None:
         """Takes a batch's means over `count` items, so that an epoch weighs all items alike."""
-        count = count if weight else 0
-        sums = torch.stack([mean.detach().float() for mean in means.values()]) * count
-        _, before, counted = self._sums.get(split, ([], 0, 0))
-        self._sums[split] = list(means), sums + before, count + counted
+        metrics = self._means.setdefault(split, {})
+        for name, value in means.items():
+            if name not in metrics:
+                # A look for NaN would wait for the GPU. Without it, torchmetrics ignores weights.
+                metrics[name] = MeanMetric(nan_strategy="disable").to(value.device)
+            metrics[name].update(value.detach().float().expand(count if weight else 0))
 
     def _log_means(self, split: str) -> None:
-        if split not in self._sums:
-            return
-        names, sums, count = self._sums.pop(split)
-        totals = self.trainer.strategy.reduce(
-            torch.cat([sums, sums.new_full((1,), count)]), None, "sum"
-        )
-        for name, mean in zip(names, totals[:-1] / totals[-1], strict=True):
+        means = self._means.pop(split, {})
+        self._log(split, {name: metric.compute() for name, metric in means.items()})
+
+    def _log(self, split: str, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
             key = f"{split}_{name}"
-            self.log(key, mean, prog_bar=key in ("train_loss", self.monitor), sync_dist=True)
+            self.log(key, value, prog_bar=key in ("train_loss", self.monitor), sync_dist=True)
 
     def on_train_epoch_end(self) -> None:
         self._log_means("train")

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor, nn
 
 import gnnlayers
+from gnnlayers.train._networks import is_pygs
 from gnnlayers.train.tasks._base import Task
 
 _REPLAYING_DEVICES = ("cuda",)
@@ -19,7 +20,7 @@ _BYPASSED = "forward", "training_step", "backward", "optimizer_zero_grad", "on_b
 
 class Scored(NamedTuple):
     loss: Tensor
-    extra: Tensor  # what the task's metrics need
+    out: Tensor
 
 
 class _Steps(NamedTuple):
@@ -27,14 +28,15 @@ class _Steps(NamedTuple):
     score: Callable[..., Any]
 
 
-def _scoring(predict: Any, score: Any, network: nn.Module, inputs: Any) -> Scored:
-    return score(predict(network, inputs), inputs)
+def _scoring(predict: Any, targets: Any, loss: Any, network: nn.Module, inputs: Any) -> Scored:
+    out = predict(network, inputs)
+    return Scored(loss(out, targets(inputs)), out)
 
 
 def _training(scoring: Callable[[Any], Scored], inputs: Any, accumulated: int) -> Scored:
-    loss, extra = scoring(inputs)
+    loss, out = scoring(inputs)
     (loss / accumulated).backward()
-    return Scored(loss.detach(), extra.detach())
+    return Scored(loss.detach(), out.detach())
 
 
 class CapturedTask(Task):
@@ -69,12 +71,16 @@ class CapturedTask(Task):
         raise NotImplementedError
 
     @staticmethod
-    def _score(out: Tensor, inputs: Any) -> Scored:
+    def _targets(inputs: Any) -> Tensor:
+        raise NotImplementedError
+
+    @staticmethod
+    def _loss(out: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
 
     @staticmethod
     def _inputs(batch: Any) -> Any:
-        """The part of a batch that those two read."""
+        """The part of a batch that those read."""
         return batch
 
     def _can_capture(self) -> bool:
@@ -86,6 +92,7 @@ class CapturedTask(Task):
             and getattr(getattr(trainer, "datamodule", None), "_fixed_steps", False)
             and getattr(trainer.precision_plugin, "scaler", None) is None  # it scales in backward
             and not trainer._detect_anomaly
+            and not is_pygs(type(self.network))
             and all(_is_inherited(kind, name) for name in _BYPASSED)
         )
 
@@ -93,7 +100,7 @@ class CapturedTask(Task):
         super().setup(stage)
         self._steps = None
         if self._can_capture():
-            scoring = partial(_scoring, self._predict, self._score, self.network)
+            scoring = partial(_scoring, self._predict, self._targets, self._loss, self.network)
             functions = partial(_training, scoring), scoring
             self._steps = _Steps(*(gnnlayers.capture(self.network)(f) for f in functions))
 
@@ -105,9 +112,10 @@ class CapturedTask(Task):
 
     def _scored(self, split: str, batch: Any) -> Scored:
         """Of a captured training step, the gradients are there already."""
-        inputs = self._inputs(batch)
         if self._steps is None:
-            return self._score(self(batch), inputs)
+            out = self(batch)
+            return Scored(self._loss(out, self._targets(self._inputs(batch))), out)
+        inputs = self._inputs(batch)
         if split != "train":
             return Scored(*self._steps.score(inputs))
         accumulated = self.trainer.accumulate_grad_batches

@@ -7,6 +7,7 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, softplus
 
+from gnnlayers.train._networks import on_queries
 from gnnlayers.train.data.knowledge_graph import QueryBatch
 from gnnlayers.train.tasks._base import Task
 from gnnlayers.train.tasks.ranking import (
@@ -38,6 +39,7 @@ class LinkPrediction(Task):
     """
 
     monitor = "val_mrr"
+    _subject = "triples"
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class LinkPrediction(Task):
         self.hits_among = hits_among
 
     def forward(self, batch: QueryBatch) -> Tensor:
-        return self.network(batch.graph, batch.source, batch.relation)
+        return on_queries(self.network, batch.graph, batch.source, batch.relation)
 
     def training_step(self, batch: QueryBatch) -> Tensor:
         if self.num_negatives is None:
@@ -80,7 +82,7 @@ class LinkPrediction(Task):
         """The answer weighs as much as all of its rivals."""
         negatives, exist = sample_negatives(batch.known, count)
         candidates = torch.cat([batch.target[:, None], negatives], 1)
-        scores = self.network(batch.graph, batch.source, batch.relation, candidates)
+        scores = on_queries(self.network, batch.graph, batch.source, batch.relation, candidates)
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         answer, rivals = scores[:, 0], scores[:, 1:]
         weights = (rivals.detach() / (self.adversarial_temperature or torch.inf)).softmax(1)

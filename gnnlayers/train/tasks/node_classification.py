@@ -1,38 +1,56 @@
-"""The node classification task."""
+"""The tasks on nodes: classes, numbers and binary labels."""
+
+from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from gnnlayers.train.data.node_data import NodeBatch
-from gnnlayers.train.tasks._captured import CapturedTask, Scored
+from gnnlayers._backend import accumulator
+from gnnlayers.train._networks import on_nodes
+from gnnlayers.train.data.node_data import NodeBatch, NodeData
+from gnnlayers.train.tasks._objectives import Classes, Labels, Numbers, SupervisedTask
+from gnnlayers.train.tasks._on_one_graph import OneGraphTask
 
-__all__ = ["NodeClassification"]
+__all__ = ["MultilabelNodeClassification", "NodeClassification", "NodeRegression"]
 
 
-class NodeClassification(CapturedTask):
-    """Trains `network(x, graph)`, which gives every node's logits, by cross-entropy."""
+class _NodeTask(OneGraphTask, SupervisedTask):
+    _subject = "nodes"
 
-    monitor = "val_accuracy"
+    def _meet(self, data: Any) -> None:
+        super()._meet(data)
+        if isinstance(data, NodeData):
+            if data._objective != self._objective:
+                raise ValueError(f"{type(self).__name__} needs data.objective {self._objective!r}")
+            self._check_targets({split: y for split, (_, y) in data._splits.items()}, "nodes")
+
+    def forward(self, batch: NodeBatch) -> Tensor:
+        x = self._features(batch.x)
+        return super().forward(batch if x is batch.x else batch._replace(x=x))
 
     @staticmethod
     def _predict(network: nn.Module, inputs: NodeBatch) -> Tensor:
-        return network(inputs.x, inputs.graph)[inputs.nodes]
+        out = on_nodes(network, inputs.x, inputs.graph)[inputs.nodes]
+        return out.to(accumulator(out.dtype))
 
     @staticmethod
-    def _score(out: Tensor, inputs: NodeBatch) -> Scored:
-        accuracy = (out.argmax(1) == inputs.labels).float().mean()
-        return Scored(cross_entropy(out, inputs.labels), accuracy)
+    def _targets(inputs: NodeBatch) -> Tensor:
+        return inputs.labels
 
-    def training_step(self, batch: NodeBatch) -> Tensor:
-        return self._step("train", batch)
+    @staticmethod
+    def _count(batch: NodeBatch) -> int:
+        return len(batch.nodes)
 
-    def validation_step(self, batch: NodeBatch) -> None:
-        self._step("val", batch)
 
-    def test_step(self, batch: NodeBatch) -> None:
-        self._step("test", batch)
+class NodeClassification(_NodeTask, Classes):
+    """Trains `network(x, graph)`, which gives every node's logits, by cross-entropy."""
 
-    def _step(self, split: str, batch: NodeBatch) -> Tensor:
-        loss, accuracy = self._scored(split, batch)
-        self._add_means(split, {"loss": loss, "accuracy": accuracy}, len(batch.nodes), batch.weight)
-        return loss * batch.weight
+    def _training_means(self, out: Tensor, batch: NodeBatch) -> dict[str, Tensor]:
+        return {"accuracy": (out.argmax(1) == batch.labels).float().mean()}
+
+
+class NodeRegression(_NodeTask, Numbers):
+    """Trains `network(x, graph)`, which gives every node's numbers, by the absolute error."""
+
+
+class MultilabelNodeClassification(_NodeTask, Labels):
+    """Trains `network(x, graph)`, which gives a logit for each of every node's binary labels."""

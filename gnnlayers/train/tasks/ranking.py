@@ -46,6 +46,31 @@ class TripleSet:
         return (source.long() * self._num_relations + relation) * self._num_entities + target
 
 
+class EdgeSet:
+    """A set of edges that tells which targets some sources have.
+
+    Args:
+        edges: `[2, E]`.
+        size: The numbers of sources and of targets.
+        loops: Whether every node also counts as its own target.
+    """
+
+    def __init__(self, edges: Tensor, size: tuple[int, int], loops: bool = False) -> None:
+        self._targets = edges[1, edges[0].argsort()]
+        self._degree = edges[0].bincount(minlength=size[0])
+        self._start = self._degree.cumsum(0) - self._degree
+        self._size, self._loops = size, loops
+
+    def targets_of(self, sources: Tensor) -> Tensor:
+        """A `[len(sources), targets]` mask."""
+        degree = self._degree[sources]
+        row = torch.repeat_interleave(degree)
+        shift = self._start[sources] - (degree.cumsum(0) - degree)
+        mask = torch.zeros(len(sources), self._size[1], dtype=torch.bool, device=sources.device)
+        mask[row, self._targets[torch.arange(len(row), device=row.device) + shift[row]]] = True
+        return mask.scatter_(1, sources[:, None], True) if self._loops else mask
+
+
 def filtered_ranks(scores: Tensor, target: Tensor, known: Tensor) -> Tensor:
     """Ranks each query's answer among the entities that are not known answers.
 
