@@ -16,7 +16,14 @@ from gnnlayers.graph._arguments import (
 from gnnlayers.graph._cache import cached, clear_cache, offer, set_cache_enabled
 from gnnlayers.graph._groups import Groups, groups_of, note_groups
 from gnnlayers.graph._ptr import CheckPtr, checked_ptr, segments
-from gnnlayers.graph._ranges import as_ids, check_inferred, check_ranges, value_ranges
+from gnnlayers.graph._ranges import (
+    as_ids,
+    check_inferred,
+    check_ranges,
+    check_size,
+    inferred_sizes,
+    value_ranges,
+)
 from gnnlayers.graph._sparse import as_matrix, index_tensors, pattern_of
 from gnnlayers.graph._stray import has_stray_ids, renumbered, restored
 from gnnlayers.graph.build_csr import Arrays, BuildCSR, checked_index, count_below, sort

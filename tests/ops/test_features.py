@@ -57,6 +57,9 @@ CALLS = {
     "gspmm min": lambda x, e, g: ops.gspmm(g, "copy_rhs", "min", None, e),
     "segment_reduce": lambda x, e, g: ops.segment_reduce("max", e, three_runs(g)),
     "scatter_add": lambda x, e, g: ops.scatter_add(e, g[1], x.shape[0]),
+    "scatter max": lambda x, e, g: ops.scatter_max(e.T, g[1], dim_size=x.shape[0])[0],
+    "scatter_logsumexp": lambda x, e, g: ops.scatter_logsumexp(e, g[1], 0, None, x.shape[0]),
+    "segment_csr": lambda x, e, g: ops.segment_csr(e, three_runs(g), reduce="mean"),
     "edge_softmax": lambda x, e, g: ops.edge_softmax(g, e),
     "softmax_csr": lambda x, e, g: ops.softmax_csr(e, three_runs(g)),
     "sampled_sub": lambda x, e, g: ops.sampled_sub(x, e, g[0]),
@@ -113,8 +116,9 @@ def results(call, x, e, edges, form="plain"):
 def test_any_form_of_an_operand_a_gradient_and_an_index(device, name, form):
     x, e, edges = given = inputs(device)
     call, change = call_of(name, *given), FORMS[form]
-    if form == "sparse" and name not in (*EDITABLE, "segment_matmul"):
-        pytest.skip("it may end in a view, which torch gives no sparse gradient")
+    ends_in_kernel = {*EDITABLE, "segment_matmul"} - {"scatter max", "scatter_logsumexp"}
+    if form == "sparse" and name not in ends_in_kernel:
+        pytest.skip("it may end in an op of torch's that takes no sparse gradient")
     with gnnlayers.strict(form not in FALL_BACK):
         out = call(x.requires_grad_(), e.requires_grad_(), edges)
         right = torch.autograd.grad(

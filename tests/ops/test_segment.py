@@ -125,7 +125,7 @@ def test_scatter_add_matches_pyg(device, dtype, shape):
         (lambda x: segment_reduce("sum", x, ptr_of([])[:0]), "offsets must not be empty"),
         (lambda x: scatter_add(x, torch.arange(4), 3), r"idx must lie in \[0, 3\)"),
         (lambda x: scatter_add(x, torch.arange(3), 3), r"idx must have shape \[4\]"),
-        (lambda x: scatter_add(x, torch.arange(4), -1), "m must not be negative"),
+        (lambda x: scatter_add(x[:, None], torch.arange(4), 1), "write dim=1"),
     ],
 )
 def test_bad_input(call, message):
