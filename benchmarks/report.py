@@ -59,6 +59,8 @@ def _kind(case: Case) -> str:
         return "steps"
     if case["case"].endswith(", a batch"):
         return "batches"
+    if case["case"].endswith(", accelerated"):
+        return "accelerated"
     return "layers" if re.match(r"\w+(Conv|Linear)", case["case"]) else "ops"
 
 
@@ -121,6 +123,14 @@ def _batches(name: str) -> str:
     return _table(["Model and batch size", *names, "Speed-up"], rows)
 
 
+def _accelerated(name: str) -> str:
+    rows = (
+        [case["case"].removesuffix(", accelerated"), *_row(case)[1:2], *_row(case)[4:]]
+        for case in _cases_of(name, "accelerated")
+    )
+    return _table(["Case", OURS, "Fastest peer", "Its time", "Speed-up"], rows)
+
+
 def _convs(name: str) -> str:
     rows = (
         [
@@ -180,6 +190,7 @@ _BLOCKS: dict[str, Callable[[str], str]] = {
     "ops": partial(_cases, kind="ops"),
     "steps": _steps,
     "batches": _batches,
+    "accelerated": _accelerated,
     "convs": _convs,
     "sweep": _sweep,
     "growth": _growth,

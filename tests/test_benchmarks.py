@@ -16,7 +16,17 @@ def run(module, *options):
 
 def test_the_command_checks_agreement_and_writes_json(tmp_path, device):
     output = tmp_path / "results.json"
-    run("__main__", "--device", device, "--cases", "small", "--seconds", "0", "--output", output)
+    run(
+        "__main__",
+        "--device",
+        device,
+        "--cases",
+        "matmul small",
+        "--seconds",
+        "0",
+        "--output",
+        output,
+    )
     report = json.loads(output.read_text())
     (case,) = report["cases"]
     assert {"device", "torch", "gnnlayers"} <= set(report)
