@@ -57,16 +57,14 @@ def _plain(csr: CSR, rows: Tensor, reduce: str) -> Tensor:
     return _product(csr, rows) if reduce == "mul" else scatter(csr, rows, reduce)
 
 
-def _mean(csr: CSR, rows: Tensor, start: Tensor | None) -> Tensor:
-    if start is None and rows.dtype in FLOATS:
+def _mean(csr: CSR, rows: Tensor, start: Tensor | None, rounding: str) -> Tensor:
+    is_float = rows.dtype in FLOATS
+    if is_float and start is None:
         return scatter(csr, rows, "mean")
-    wide = accumulator(rows.dtype) if rows.dtype in FLOATS else torch.int64
-    total = _plain(csr, rows.to(wide), "sum")
-    total, rounding = (
-        total if start is None else total + start,
-        None if rows.dtype in FLOATS else "floor",
-    )
-    return total.div(counts(csr).clamp(min=1), rounding_mode=rounding).to(rows.dtype)
+    total = _plain(csr, rows.to(accumulator(rows.dtype) if is_float else torch.int64), "sum")
+    total = total if start is None else total + start
+    mean = total.div(counts(csr).clamp(min=1), rounding_mode=None if is_float else rounding)
+    return mean.to(rows.dtype)
 
 
 def _first_positions(csr: CSR, rows: Tensor, extremes: Tensor) -> Tensor:
@@ -112,16 +110,17 @@ def _extreme(csr: CSR, rows: Tensor, reduce: str, start: Tensor | None, locates:
 
 
 def reduced(
-    src: Tensor, grouping: Grouping, reduce: str, out: Tensor | None, locates: bool = False
+    src: Tensor, grouping: Grouping, reduce: str, out: Tensor | None, locates: bool, rounding: str
 ) -> Reduced:
-    """What `out` holds counts as one more element of each group, and is then replaced."""
+    """What `out` holds counts as one more element of each group, and is then replaced.
+    `rounding` is that of a mean of integers."""
     csr, rows = grouping.csr, grouping.rows(src)
     positions: Any = None
     start = None if out is None else grouping.rows(out)
     if reduce in ("min", "max"):
         values, positions = _extreme(csr, rows, reduce, start, locates)
     elif reduce == "mean":
-        values = _mean(csr, rows, start)
+        values = _mean(csr, rows, start, rounding)
     elif start is None:
         values = _plain(csr, rows, reduce)
     else:

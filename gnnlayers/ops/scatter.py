@@ -39,7 +39,7 @@ def _scatter(
     src: Any, index: Any, dim: Any, out: Any, dim_size: Any, reduce: str, locates: bool = False
 ) -> Reduced:
     src = as_values("src", src)
-    return reduced(src, _grouped(src, index, dim, out, dim_size), reduce, out, locates)
+    return reduced(src, _grouped(src, index, dim, out, dim_size), reduce, out, locates, "floor")
 
 
 def scatter(

@@ -34,7 +34,7 @@ def _coo(src: Any, index: Any, out: Any, size: Any, reduce: str, locates: bool =
     if out is not None:
         check_out(out, src, dim, None)
     grouping = by_index(src.shape, index, dim, size if out is None else out.shape[dim], src.device)
-    return reduced(src, grouping, reduce, out, locates)
+    return reduced(src, grouping, reduce, out, locates, "trunc")
 
 
 def _csr(src: Any, indptr: Any, out: Any, reduce: str, locates: bool = False) -> Reduced:
@@ -42,7 +42,7 @@ def _csr(src: Any, indptr: Any, out: Any, reduce: str, locates: bool = False) ->
     grouping = by_ptr(src.shape, indptr, dim, src.device)
     if out is not None:
         check_out(out, src, dim, grouping.groups)
-    found = reduced(src, grouping, reduce, None, locates)
+    found = reduced(src, grouping, reduce, None, locates, "trunc")
     return found if out is None else found._replace(values=out.copy_(found.values))
 
 
@@ -53,7 +53,8 @@ def segment_coo(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Tensor:
-    """`scatter` along the last axis of `index`, by sum, mean, min or max.
+    """`scatter` along the last axis of `index`, by sum, mean, min or max. The mean of integers is
+    rounded toward zero.
 
     >>> segment_coo(torch.tensor([[1, 2], [3, 4], [5, 6]]), torch.tensor([0, 0, 1])).tolist()
     [[4, 6], [5, 6]]
@@ -95,7 +96,7 @@ def segment_csr(
     """`out[s] = REDUCE of src[indptr[s]:indptr[s + 1]]`, by sum, mean, min or max.
 
     Leading axes of `indptr` broadcast to those of `src`. `out` is only written. Empty groups, ties
-    and integers are as in `scatter`. An `indptr` on a GPU is not checked.
+    and integers are as in `segment_coo`. An `indptr` on a GPU is not checked.
 
     >>> segment_csr(torch.tensor([1.0, 2, 3]), torch.tensor([0, 0, 2, 3]), reduce="max").tolist()
     [0.0, 2.0, 3.0]

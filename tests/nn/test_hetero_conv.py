@@ -285,6 +285,17 @@ def test_autocast_gives_pygs_dtypes(device, name):
         assert (out - exact[key]).norm() <= 0.03 * exact[key].norm()
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_batch_norms_see_what_pygs_do(device, is_shared):
+    shared, types = pyg.MLP([WIDTH, 5, 4]), TYPES[:6]
+    convs = {key: pyg.GINConv(shared if is_shared else copy.deepcopy(shared)) for key in types}
+    stock, given = shaken(pyg.HeteroConv(convs), device), inputs(device, types)
+    ours = accelerate(copy.deepcopy(stock))
+    assert_equal(derivatives(ours, given), derivatives(stock, given))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    assert called_alone(ours, *given) == len(types) * is_shared
+
+
 def test_dropout_follows_the_mode(device):
     convs = {key: pyg.GATConv((WIDTH, WIDTH), 4, dropout=0.5, **GAT) for key in TYPES}
     stock, given = shaken(pyg.HeteroConv(convs), device).eval(), inputs(device)
@@ -345,6 +356,8 @@ def test_a_converted_model_is_copied_saved_compiled_and_restored(device, fresh_c
     for twin in (copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert called_alone(twin, *given) == 0
         torch.testing.assert_close(twin(*given), ours(*given))
+    whole = gnnlayers.report(ours, *given)[0]
+    assert (whole.route, whole.difference < 1e-12) == ("kernel", True)
     compiled = torch.compile(ours, backend="eager")
     torch.testing.assert_close(compiled(*given), ours(*given))
 

@@ -24,7 +24,7 @@ def members(src, index, dim, groups):
     return shape, found
 
 
-def by_rule(src, index, dim, groups, reduce, start=None):
+def by_rule(src, index, dim, groups, reduce, start=None, rounding="floor"):
     """`index` has the shape of `src`. Gives the values and the winners' positions."""
     (shape, found), values, positions = members(src, index, dim, groups), [], []
     for place, own in found.items():
@@ -38,7 +38,7 @@ def by_rule(src, index, dim, groups, reduce, start=None):
             value = value * math.prod(terms) if reduce == "mul" else value + sum(terms)
         if reduce == "mean":
             count = max(len(own), 1)
-            value = value / count if src.is_floating_point() else value // count
+            value = value.div(count, rounding_mode=None if src.is_floating_point() else rounding)
         values.append(value)
         positions.append(position)
     values = torch.stack(values) if values else src.flatten()[:0]
@@ -119,7 +119,7 @@ def test_segments_and_their_gathers_follow_the_rules(device, reduce, seed):
         tail = (..., *[None] * (src.dim() - 1 - dim))
         for kind, given, own in (("csr", indptr, index), ("coo", *[index.clamp(min=0)] * 2)):
             whole = own[tail].expand(src.shape)
-            expected, positions = by_rule(src, whole, dim, GROUPS, reduce)
+            expected, positions = by_rule(src, whole, dim, GROUPS, reduce, None, "trunc")
             options = (
                 {"dim_size": GROUPS}
                 if kind == "coo"

@@ -123,10 +123,10 @@ def _chunks(relations: list[Relation]) -> Iterator[list[Relation]]:
     yield chunk
 
 
-def _without_shared_state(relations: list[Relation]) -> list[Relation]:
+def _share_a_state(relations: list[Relation]) -> bool:
     """A batch norm that serves several relations has to see them in PyG's order."""
     buffers = [id(buffer) for each in relations for buffer in each.conv.nn.buffers()]
-    return relations if len({*buffers}) == len(buffers) else []
+    return len({*buffers}) < len(buffers)
 
 
 def _groups(calls: Sequence[Call]) -> Iterator[_Group]:
@@ -138,7 +138,8 @@ def _groups(calls: Sequence[Call]) -> Iterator[_Group]:
             if relation is not None and (kind.takes is None or kind.takes(relation)):
                 by_kind[kind].append(relation)
     for kind, relations in by_kind.items():
-        relations = _without_shared_state(relations) if kind.calls_nn else relations
+        if kind.calls_nn and _share_a_state(relations):
+            continue
         for traits, layers in _alike_layers(kind, relations).items():
             for alike in () if traits is None else _alike_inputs(kind, traits, layers):
                 yield from (_Group(kind, traits.reduce, c) for c in _chunks(alike) if len(c) > 1)  # type: ignore[union-attr]
