@@ -18,8 +18,9 @@ INSTALLED := .venv/installed-$(SETTINGS)
 demo: install
 	$(BIN)/gnnlayers fit --config rgcn_umls
 
+# Threads that spin while they wait would take the cores from the other worker.
 test: install
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 benchmark: install
 	$(BIN)/python -m benchmarks
