@@ -5,6 +5,7 @@ data:
     dataset:
       class_path: torch_geometric.datasets.DBLP
     folder: DBLP
+    id_channels: 64  # conferences have no features
 model:
   class_path: gnnlayers.train.NodeClassification
   init_args:
@@ -16,8 +17,6 @@ model:
         heads: 4
         dropout: 0.5
         norm: true
-        num_embeddings:  # conferences have no features
-          conference: 20
     optimizer:
       class_path: torch.optim.Adam
       init_args:

@@ -12,10 +12,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(
-        f"docs/{page}.md"
-        for page in ("capture", "graph", "layers", "loader", "messages", "migrating", "ops", "pyg")
-    ),
+    *(f"docs/{page}.md" for page in ("capture", "graph", "layers", "loader", "messages")),
+    *(f"docs/{page}.md" for page in ("migrating", "ops", "pyg", "sampling")),
 ]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -42,12 +40,24 @@ def test_the_manuals_examples(page):
         exec(block, {})
 
 
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_the_manuals_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
 def last_number(example, capsys):
     runpy.run_path(str(ROOT / f"examples/{example}.py"), run_name="__main__")
     return float(capsys.readouterr().out.split()[-1])
 
 
-@pytest.mark.parametrize("example", ["train_rgcn", "heterogeneous"])
+@pytest.mark.parametrize("example", ["train_rgcn", "heterogeneous", "recommender", "timed_tables"])
 def test_an_example_learns(example, capsys):
     assert last_number(example, capsys) > 0.9
 

@@ -29,6 +29,10 @@ void read_back(void* host, const void* device, size_t bytes, const Context& cont
   check(cudaStreamSynchronize(stream_of(context)));
 }
 
+void send(void* device, const void* host, size_t bytes, const Context& context) {
+  check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream_of(context)));
+}
+
 int64_t syncs() { return sync_count; }
 
 int64_t new_ticket(const Report* reports) {

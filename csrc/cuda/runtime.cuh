@@ -39,6 +39,9 @@ inline cudaStream_t stream_of(const Context& context) {
 // `syncs()` counts what torch's sync debug mode cannot see.
 void read_back(void* host, const void* device, size_t bytes, const Context& context);
 
+// Copies from pageable memory, which is free again on return. CUDA may wait for the stream first.
+void send(void* device, const void* host, size_t bytes, const Context& context);
+
 struct Grid {
   int64_t blocks;
   int threads = kThreads;

@@ -34,10 +34,7 @@ struct Gpu {
     run(context.allocate(bytes));
   }
 
-  // From pageable memory, the call returns once the bytes are staged.
-  void upload(void* to, const void* from, size_t bytes) const {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_of(context)));
-  }
+  void upload(void* to, const void* from, size_t bytes) const { send(to, from, bytes, context); }
 
   void download(void* to, const void* from, size_t bytes) const {
     read_back(to, from, bytes, context);

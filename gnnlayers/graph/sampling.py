@@ -68,5 +68,6 @@ def select_on_host(values: Tensor, dim: int, index: Tensor, pin: bool) -> Tensor
     """`index_select` into pinned memory or huge pages. In others, page faults are most of it."""
     shape = [*values.shape]
     shape[dim] = len(index)
-    out = values.new_empty(shape, pin_memory=True) if pin else core.empty(values, *shape)
+    by_torch = pin or why_unserved(values.device)
+    out = values.new_empty(shape, pin_memory=pin) if by_torch else core.empty(values, *shape)
     return torch.index_select(values, dim, index, out=out)

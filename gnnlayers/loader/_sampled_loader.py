@@ -76,6 +76,8 @@ class SampledLoader(DataLoader[Any]):
         return Sampler(shared.graph, num_neighbors, options)
 
     def _divide(self, seeds: int, distributed: bool, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("batch_size", 1) is None:
+            raise ValueError("batch_size must be a number of seeds, got None")
         self.distributed = distributed
         if not distributed:
             return

@@ -126,7 +126,9 @@ class Subgraph:
         value = store[name]
         dim = self._data.__cat_dim__(name, value, store)
         index = self._index_on(ids, torch.device(getattr(value, "device", _CPU)))
-        is_plain = type(value) is Tensor and value.layout == torch.strided
+        is_plain = (
+            type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
+        )
         # In a worker, PyG's function writes straight into shared memory.
         if is_plain and value.is_cpu and not value.requires_grad and get_worker_info() is None:
             pin = self._device is not None and self._device.type == "cuda"

@@ -45,8 +45,12 @@ def _checked_pairs(graph: SortedGraph, data: Any, edge_label_index: Any) -> tupl
 
 def _on_host(neg_sampling: Any) -> Any:
     """Negatives are drawn where the seeds are."""
-    if (given := NegativeSampling.cast(neg_sampling)) is None:
+    if neg_sampling is None:
         return None
+    try:
+        given = NegativeSampling.cast(neg_sampling)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"neg_sampling is not valid: {error}") from None
     weights = {"src_weight": given.src_weight, "dst_weight": given.dst_weight}
     return dataclasses.replace(given, **{k: w.cpu() for k, w in weights.items() if w is not None})
 

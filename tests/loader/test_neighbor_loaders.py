@@ -339,6 +339,7 @@ def test_a_step_that_trims_is_not_replayed(device):
         ({"neighbor_sampler": NeighborSampler(plain(), [1])}, "neighbor_sampler must be"),
         ({"distributed": True}, "distributed needs a process group"),
         ({"distributed": True, "sampler": [0]}, "distributed cannot go with sampler"),
+        ({"batch_size": None}, "batch_size must be a number"),
         ({"device": "gpu"}, "device must be a device"),
         ({"data": typed()}, "input_nodes must be one of the node types"),
         ({"data": typed(), "num_neighbors": {RATES: [2]}}, "num_neighbors does not fit data"),
@@ -361,6 +362,7 @@ def test_bad_input(change, message):
         ({"edge_label": torch.ones(3)}, r"edge_label must have shape \[90\]"),
         ({"edge_label_time": torch.ones(3), "time_attr": "time"}, "edge_label_time must have"),
         ({"time_attr": "time"}, "'edge_label_time' is not set"),
+        ({"neg_sampling": "pairs"}, "neg_sampling is not valid"),
         ({"neg_sampling": "binary", "neg_sampling_ratio": 1}, "neg_sampling_ratio cannot go"),
     ],
 )

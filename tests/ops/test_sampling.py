@@ -13,7 +13,7 @@ from gnnlayers import Graph, accelerate, nn
 from gnnlayers.loader import NeighborSampler
 from gnnlayers.ops import sample_neighbors
 
-from support import assert_near, awkward_graph, tracked
+from support import assert_near, awkward_graph, native_calls, reference_route, tracked
 
 
 @given(
@@ -47,6 +47,24 @@ def test_each_new_node_gets_its_number_of_distinct_edges(device, seeds, fan_outs
         for _ in range(degree[node] if count < 0 else min(count, degree[node]))
     ]
     assert [target for target, _ in pairs] == expected
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_reference_gives_the_cpu_kernels_sample(device, masked):
+    edge_index, edge_type = awkward_graph("cpu", hub=100)
+
+    def sample(device):
+        whole = Graph(edge_index.to(device), 40)
+        graph = whole.masked(edge_type.to(device) != 2) if masked else whole
+        torch.manual_seed(1)
+        part, nodes, edges, *counts = sample_neighbors(graph, torch.arange(20) // 2, [70, 3, -1])
+        return part.edge_index.tolist(), nodes.tolist(), edges.tolist(), counts
+
+    with native_calls("sample_neighbors") as calls:
+        expected = sample("cpu")
+        with reference_route():
+            assert sample(device) == expected
+    assert calls == ["sample_neighbors"]
 
 
 def test_every_subset_is_as_likely_and_the_seed_decides(device):

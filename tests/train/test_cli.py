@@ -126,7 +126,6 @@ def test_the_citation_configs_learn(device, name):
 @pytest.mark.parametrize("name", ["hgt_dblp", "hgt_imdb"])
 def test_the_hgt_configs_learn(device, name):
     data = ["--data.dataset=torch_geometric.datasets.IMDB", "--data.folder=IMDB"]
-    data.append("--model.network.num_embeddings=null")  # which names a type of DBLP's
     options = [f"--trainer.accelerator={device}", "--trainer.max_epochs=30"]
     assert run(["fit", "-c", name, *data, *options])["test_accuracy"] == 1
 
