@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gnnlayers.nn import RGCNConv
-from gnnlayers.train import KnowledgeGraphData
+from gnnlayers.train import KnowledgeGraphData, TripleTable
 
 A, B, C, D = range(4)
 R, S, R_INVERSE, S_INVERSE = range(4)
@@ -153,3 +153,29 @@ def test_the_tables_of_a_folder_must_be_clear(write_kg):
     Path("data/tiny/Train.csv").touch()
     with pytest.raises(ValueError, match=r"could be meant: Train\.csv, train\.txt"):
         KnowledgeGraphData("tiny")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_drawn_split_gives_nothing_away_and_leaves_nothing_unknown(write_table, seed):
+    torch.manual_seed(seed)
+    head, tail = torch.randint(60, (2, 150))
+    relation = torch.randint(3, (150,))
+    columns = {"head": (head, tail), "relation": (relation, relation % 2 + 2), "tail": (tail, head)}
+    name = write_table("kg.csv", {key: torch.cat(own).tolist() for key, own in columns.items()})
+    data = KnowledgeGraphData(name, split_seed=seed)
+    train, *held_out = data._own.triples.values()
+    assert len(train[:, ::2].unique()) == data.num_entities
+    assert len(train[:, 1].unique()) == len(data.relations)
+    trained = {(h, t) for h, _, t in train.tolist()}
+    for triples in held_out:
+        assert len(triples) > 20
+        assert not trained & {(t, h) for h, _, t in triples.tolist()}
+
+
+def test_heads_tails_and_then_relations():
+    rows = [(f"e{i}", f"e{(7 * i + 1) % 90}", f"r{i % 2}") for i in range(90)]
+    Path("kg.txt").write_text("\n".join(map(" ".join, rows)))
+    with pytest.raises(ValueError, match=r"data\.triples\.header"):
+        KnowledgeGraphData("kg.txt")
+    options = TripleTable(header=["head", "tail", "relation"])
+    assert KnowledgeGraphData("kg.txt", triples=options).relations == ["r0", "r1"]

@@ -108,3 +108,25 @@ def test_an_edge_list_trains_and_each_node_gets_its_class(device, capsys, option
 def test_pygs_data_sets_have_numbers_for_names(device, capsys, config, nodes):
     train_and_keep_only_the_checkpoint(device, "-c", config, "--trainer.max_epochs=1")
     assert [row["node"] for row in predicted(capsys)] == [str(node) for node in range(nodes)]
+
+
+def test_a_query_for_heads_is_one_of_the_inverse_relation(links, capsys):
+    rows = predicted(capsys, "--tail=Zürich", "--relation=r")
+    assert {(row["relation"], row["tail"]) for row in rows} == {("r", "Zürich")}
+    assert [row["head"] for row in rows if row["known"] == "True"] == ["'=1+1"]
+    Path("queries.csv").write_text("head,relation,tail\n?,r,Zürich")
+    assert predicted(capsys, "--queries=queries.csv") == rows
+
+
+@pytest.mark.parametrize(("config", "takes_them"), [("nbfnet_umls", True), ("rgcn_umls", False)])
+def test_new_entities(command, write_kg, config, takes_them):
+    write_kg(train="a r b, b r c, c s a", test="a r c")
+    command.fit(config, "--data.name=tiny")
+    Path("more.csv").write_text("new,r,a")
+    query = "--triples=more.csv", "--head=new", "--relation=r"
+    if takes_them:
+        rows = command.predict(*query)
+        known = {row["tail"]: row["known"] == "True" for row in rows}
+        assert known == {"a": True, "b": False, "c": False, "new": False}
+    else:
+        assert "line 1" in command.error("predict", "--ckpt_path", command.last, *query)
