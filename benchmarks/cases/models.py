@@ -83,22 +83,25 @@ def _classifier(model: str, name: str, device: torch.device, **options: Any) -> 
     return Contest(steps, work, _TOLERANCE)
 
 
-def _nbfnet(name: str, batch: int, device: torch.device) -> Contest:
+def _nbfnet(name: str, batch: int, device: torch.device, prune: bool = False) -> Contest:
     """Six layers of 32 with PNA, which rank each answer among 32 others."""
     edges = inputs.graph(name, device)
     graph = Graph(edges.edge_index, edges.nodes, edges.edge_type, edges.relations)
     graph.prepare("target", "source", "relation")
-    ours = NBFNet(edges.relations).to(device)
-    formula = copy.deepcopy(ours)
-    for layer in formula.layers:
+    ours = NBFNet(edges.relations, prune=prune).to(device)
+    peer = copy.deepcopy(ours)
+    peer.prune = False
+    for layer in [] if prune else peer.layers:
         layer.forward = lambda *given, layer=layer, **_: unfused(layer, edges, *given[:3])
     candidates = torch.randint(edges.nodes, (batch, 33), device=device)
     arguments = graph, edges.edge_index[0, :batch], edges.edge_type[:batch], candidates
     answers = torch.zeros(batch, dtype=torch.long, device=device)
     steps = {
         contender: _optimizer_step(model, arguments, answers)
-        for contender, model in ((OURS, ours), ("torch", formula))
+        for contender, model in ((OURS, ours), ("unpruned" if prune else "torch", peer))
     }
+    if prune:  # which has no floor, since its work depends on the queries
+        return Contest(steps, work_of(*ours.parameters()), _TOLERANCE)
     layers, width = len(ours.layers), ours.query.embedding_dim
     work = work_of(
         *ours.parameters(),
@@ -117,4 +120,6 @@ CASES = [
     Case("R-GCN wn18rr step", partial(_classifier, "R-GCN", "wn18rr"), on_cpu=True),
     Case("NBFNet fb15k237 16 step", partial(_nbfnet, "fb15k237", 16)),
     Case("NBFNet wn18rr 2 step", partial(_nbfnet, "wn18rr", 2), on_cpu=True),
+    Case("NBFNet fb15k237 16 pruned", partial(_nbfnet, "fb15k237", 16, prune=True), on_cpu=True),
+    Case("NBFNet wn18rr 16 pruned", partial(_nbfnet, "wn18rr", 16, prune=True), on_cpu=True),
 ]

@@ -38,10 +38,16 @@ def _by_degree(
 
 
 def scaled_linear(
-    features: Tensor, degree: Tensor, edges: int, weight: Tensor, bias: Tensor | None
+    features: Tensor,
+    degree: Tensor,
+    edges: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    scalers: Tensor | None = None,
 ) -> Tensor:
     """`features` is [B, N, 5 * D]: the input, and then each statistic. `weight` is [O, 13 * D]: for
-    the input, and then for each channel, statistic and scaler. Gives [B * N, O]."""
+    the input, and then for each channel, statistic and scaler. Gives [B * N, O].
+    `scalers` [N, 3] stand in for those of `degree`."""
     (batch, nodes, width), outputs = features.shape, weight.shape[0]
     channels, rows = width // 5, features.flatten(0, 1)
     own = weight[:, :channels].T
@@ -49,12 +55,12 @@ def scaled_linear(
 
     # So many distinct degrees add up to at most the number of edges.
     classes = min(nodes, math.isqrt(2 * edges) + 2) if modes.is_eager() else 0
-    if not 0 < classes * outputs <= batch * nodes:
+    if scalers is not None or not 0 < classes * outputs <= batch * nodes:
         side_by_side = scaled.permute(1, 2, 0, 3).reshape(4 * channels, 3 * outputs)
         product = segment_matmul(Factors(rows[:, channels:], side_by_side), None)
         out = segment_matmul(Factors(rows[:, :channels], own, bias), None)
-        scales = degree_scalers(degree, rows.dtype)[:, :, None]
-        terms = product.view(batch, nodes, 3, outputs) * scales
+        scalers = degree_scalers(degree, rows.dtype) if scalers is None else scalers
+        terms = product.view(batch, nodes, 3, outputs) * scalers[:, :, None]
         return (out + terms.sum(2).flatten(0, 1)).to(rows.dtype)
 
     perm, ptr, shared = cached(

@@ -1,5 +1,6 @@
 """Whole models, as plain modules that take a `Graph`, or for whole graphs a PyG `Batch`."""
 
+from gnnlayers.models._bellman_ford import Explanation
 from gnnlayers.models.gat import GAT
 from gnnlayers.models.gcn import GCN
 from gnnlayers.models.gin import GIN, GINE
@@ -9,5 +10,19 @@ from gnnlayers.models.nbfnet import NBFNet
 from gnnlayers.models.pna import PNA
 from gnnlayers.models.rgcn import RGCN
 from gnnlayers.models.rgcn_distmult import RGCNDistMult
+from gnnlayers.models.ultra import ULTRA
 
-__all__ = ["GAT", "GCN", "GIN", "GINE", "HGT", "PNA", "RGCN", "GraphSAGE", "NBFNet", "RGCNDistMult"]
+__all__ = [
+    "GAT",
+    "GCN",
+    "GIN",
+    "GINE",
+    "HGT",
+    "PNA",
+    "RGCN",
+    "ULTRA",
+    "Explanation",
+    "GraphSAGE",
+    "NBFNet",
+    "RGCNDistMult",
+]

@@ -19,7 +19,7 @@ from gnnlayers._backend import (
     reshaped_result,
 )
 from gnnlayers._primitives import Factors
-from gnnlayers.graph import Graph, typed_csr
+from gnnlayers.graph import CSR, Graph, typed_csr
 from gnnlayers.nn._children import is_unhooked
 from gnnlayers.nn.conv._neighbor_conv import checked_weight
 
@@ -141,14 +141,30 @@ class GeneralizedRelationalConv(nn.Module):
         given = edge_index, edge_type, (nodes, nodes), relation.shape[1], rows.device
         adj = typed_csr("edge_index", *given, "input", self.flow == "target_to_source")
         weight = None if edge_weight is None else checked_weight(edge_weight, adj, rows)
+        return self._step(adj, rows, relation, boundary, weight)
 
+    def _step(
+        self,
+        adj: CSR,
+        input: Tensor,
+        relation: Tensor,
+        boundary: Tensor,
+        weight: Tensor | None = None,
+        scalers: Tensor | None = None,
+    ) -> Tensor:
+        """`forward` on checked arguments. If `adj` is a part of a graph, `scalers` has the whole
+        graph's degree scalers for its first nodes, and the result has only those nodes."""
+        dtype = getattr(self.linear, "weight", input).dtype
         degree: Any = None if self.aggregate_func == "sum" else _primitives.degrees(adj)
+        operands = autocast(input), relation, weight
         kind = _COMBINES[self.message_func], self.aggregate_func
         features = _primitives.rspmm(
-            adj, rows, relation, weight, *kind, boundary=autocast(boundary), degree=degree
+            adj, *operands, *kind, boundary=autocast(boundary), degree=degree
         )
-        out = self._mapped(features, degree, adj.num_edges)
-        return self._activated(out.to(like.dtype), batch, nodes)
+        if scalers is not None:
+            features = features[:, : len(scalers)]
+        out = self._mapped(features, degree, adj.num_edges, scalers)
+        return self._activated(out.to(dtype), *features.shape[:2])
 
     def _relations(self, query: Tensor, batch: int, like: Tensor) -> Tensor:
         if self.dependent:
@@ -163,14 +179,16 @@ class GeneralizedRelationalConv(nn.Module):
         check_shape("relation", self.relation, shape[1:] if self.relation.dim() == 2 else shape)
         return self.relation_projection(self.relation).expand(batch, -1, -1)
 
-    def _mapped(self, features: Tensor, degree: Tensor, edges: int) -> Tensor:
+    def _mapped(
+        self, features: Tensor, degree: Tensor, edges: int, scalers: Tensor | None
+    ) -> Tensor:
         """`linear` of the input and the aggregate, as [B * N, output_dim]."""
         linear, principal = self.linear, self.aggregate_func == "pna"
         if is_unhooked(linear, nn.Linear):
             weight = autocast(linear.weight)
             bias = None if linear.bias is None else autocast(linear.bias)
             if principal:
-                return _primitives.scaled_linear(features, degree, edges, weight, bias)
+                return _primitives.scaled_linear(features, degree, edges, weight, bias, scalers)
             return _primitives.segment_matmul(Factors(features.flatten(0, 1), weight.T, bias), None)
         if principal:
             fall_back(
