@@ -179,3 +179,14 @@ def test_heads_tails_and_then_relations():
         KnowledgeGraphData("kg.txt")
     options = TripleTable(header=["head", "tail", "relation"])
     assert KnowledgeGraphData("kg.txt", triples=options).relations == ["r0", "r1"]
+
+
+def test_a_first_row_with_names_from_training_is_no_header(tmp_path, caplog):
+    common = [f"e{i}\tnear\te{i + 1}\n" for i in range(80)]
+    (tmp_path / "train.txt").write_text("".join([*common[:40], "x\trare\ty\n"]))
+    (tmp_path / "test.txt").write_text("".join(["y\trare\tx\n", *common[40:]]))
+    KnowledgeGraphData(str(tmp_path))
+    assert "if it is a header" not in caplog.text
+    (tmp_path / "test.txt").write_text("".join(["u\tv\tw\n", *common[40:]]))
+    KnowledgeGraphData(str(tmp_path))
+    assert "if it is a header" in caplog.text

@@ -81,7 +81,7 @@ def edge_index(table: Table, sources: list[str], targets: list[str]) -> Tensor:
     """The rows with an unknown end are an error, or are dropped from the table."""
     names = {"source": sources, "target": targets}
     index = np.stack([places(table[end], names[end]) for end in ENDS])
-    unknown = (index < 0).any(0)
+    unknown = (index[0] < 0) | (index[1] < 0)
     if unknown.any() and not table.options.drop_unknown:
         row = int(unknown.argmax())
         end = ENDS[int(index[0, row] >= 0)]

@@ -45,7 +45,9 @@ def read_tables(place: Path, options: TripleTable, verbatim: bool) -> dict[str, 
     if paths["train"] is None:
         raise no_table(place, "train.txt", "--data.triples.train")
     sources = {split: Source(path, options, KEY, verbatim) for split, path in paths.items() if path}
-    tables = {split: checked_triples(source) for split, source in sources.items()}
+    tables: dict[str, Table] = {}
+    for split, source in sources.items():
+        tables[split] = checked_triples(source, tables.get("train"))
     for table in tables.values():
         if not len(table):
             raise ValueError(f"{table.source.path} has no triples")

@@ -195,15 +195,15 @@ class Table:
                     cause += f"; the other rows have {marks} between their cells"
                 self.check(empty, cause)
 
-    def doubt_first_row(self, roles: Roles) -> None:
-        """Of a table of names without a header: its first row may be an unknown one."""
+    def doubt_first_row(self, roles: Roles, beside: "Table | None" = None) -> None:
+        """Of a table of names without a header: its first row may be an unknown one. It is not if
+        one of its names is in a later row, of this table or of the one `beside` it."""
         if self.has_header or self.options.header or self.source.verbatim or not len(self):
             return
         first = [cells[0].as_py() for cells in self.columns.values()]
         known = len(candidates(first, roles, self.source))
-        recurs = (
-            pc.index(cells[1:], x).as_py() >= 0 for x in first for cells in self.columns.values()
-        )
+        columns = [*self.columns.values(), *(beside.columns.values() if beside else ())]
+        recurs = (pc.index(cells[1:], x).as_py() >= 0 for x in first for cells in columns)
         if known < 2 and (len(self) == 1 or any(recurs)):
             return
         line, names = int(self.lines[0]), ",".join(self.columns)

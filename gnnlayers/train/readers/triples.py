@@ -13,10 +13,10 @@ KEY = "data.triples"
 ROLES = {"head": HEAD, "relation": RELATION, "tail": TAIL}
 
 
-def checked_triples(source: Source) -> Table:
+def checked_triples(source: Source, beside: Table | None = None) -> Table:
     table = Table(source, ROLES)
     table.require(*ROLES)
-    table.doubt_first_row(ROLES)
+    table.doubt_first_row(ROLES, beside)
     return table
 
 
