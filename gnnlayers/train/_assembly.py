@@ -71,6 +71,17 @@ def sized_network(config: Config, data: GraphData) -> Config:
     return config | {"init_args": arguments} | ({"dict_kwargs": more} if more else {})
 
 
+def weights_argument(network: Config) -> str | None:
+    """The argument by which a network loads pretrained weights, if it can."""
+    return getattr(_class_of(network), "_pretrained", None)
+
+
+def without_weights(network: Config) -> Config:
+    """For use with a checkpoint, which must open where the weights that it began with are gone."""
+    name = weights_argument(network)
+    return network | {"init_args": network["init_args"] | {name: None}} if name else network
+
+
 def make_task(config: Config, network: Config) -> Task:
     arguments = config["init_args"] | {"network": network}
     task = instantiate(Task, config | {"init_args": arguments})

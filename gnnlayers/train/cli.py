@@ -15,7 +15,14 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from gnnlayers.train._assembly import FILLED, make_data, make_task, sized_network
+from gnnlayers.train._assembly import (
+    FILLED,
+    make_data,
+    make_task,
+    sized_network,
+    weights_argument,
+    without_weights,
+)
 from gnnlayers.train._checkpoints import KEY, LAST, AtomicCheckpointIO, SaveLast, read_checkpoint
 from gnnlayers.train._configs import config_names, resolve_configs
 from gnnlayers.train._messages import (
@@ -136,7 +143,11 @@ class _CommandLine(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
-        if config.ckpt_path is None and self.subcommand != "fit":
+        # Kept before what follows is settled, which another run then settles for itself.
+        self._settings = self._plain(config)
+        network = self._settings["model"]["init_args"]["network"]
+        pretrained = network.get("init_args", {}).get(weights_argument(network))
+        if config.ckpt_path is None and self.subcommand != "fit" and not pretrained:
             fail(
                 f"{self.subcommand} needs trained weights: run `gnnlayers fit`, then pass the "
                 "checkpoint that it names as --ckpt_path"
@@ -148,9 +159,6 @@ class _CommandLine(LightningCLI):
         several = trainer.devices not in (1, "1") or trainer.num_nodes > 1
         if trainer.strategy == "ddp" or (trainer.strategy == "auto" and several):
             trainer.strategy = "ddp_find_unused_parameters_true"
-
-        # Kept before what follows is settled, which another run then settles for itself.
-        self._settings = self._plain(config)
         if config.get("trainer.logger.init_args.save_dir") == _RUNS:
             trainer.logger.init_args.save_dir = str(trainer.default_root_dir or _RUNS)
         self._settle_mode(config)
@@ -183,8 +191,9 @@ class _CommandLine(LightningCLI):
         with as_short_errors():
             self.datamodule = make_data(settings, self._loaded and self._loaded[KEY])
             network = sized_network(settings["model"]["init_args"]["network"], self.datamodule)
-            self.model = make_task(settings["model"], network)
-            self.model._recipe = {"config": settings, "network": network}
+            bare = without_weights(network)
+            self.model = make_task(settings["model"], network if self._loaded is None else bare)
+            self.model._recipe = {"config": settings, "network": bare}
             self.model._meet(self.datamodule)
             if self._loaded is not None:
                 self._check_fits(self._loaded)

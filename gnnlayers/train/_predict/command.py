@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from gnnlayers.train._checkpoints import read_checkpoint
 from gnnlayers.train._predict.edges import predict_edges
 from gnnlayers.train._predict.graphs import predict_graphs
 from gnnlayers.train._predict.nodes import predict_nodes
 from gnnlayers.train._predict.output import write
+from gnnlayers.train._predict.pretrained import pretrained_checkpoint
 from gnnlayers.train._predict.trained import Results, Trained
 from gnnlayers.train._predict.triples import predict_triples
 
@@ -23,7 +25,7 @@ class _Job(NamedTuple):
 
 _QUERIES = "queries head tail skip_known"
 _JOBS = {
-    "triples": _Job(predict_triples, "predicts triples", f"{_QUERIES} relation triples"),
+    "triples": _Job(predict_triples, "predicts triples", f"{_QUERIES} relation triples paths"),
     "edges": _Job(predict_edges, "predicts edges", f"{_QUERIES} nodes edges"),
     "nodes": _Job(predict_nodes, "predicts nodes' labels", "nodes edges"),
     "graphs": _Job(predict_graphs, "is of whole graphs", "graphs molecules split"),
@@ -34,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     epilog = "A key of a table, as in --data.nodes.decimal , overrides the checkpoint's."
     parser = argparse.ArgumentParser("gnnlayers predict", description=__doc__, epilog=epilog)
     add = parser.add_argument
-    add("--ckpt_path", required=True, help="a checkpoint that `gnnlayers fit` has written")
+    add("--ckpt_path", help="a checkpoint that `gnnlayers fit` has written")
     add(
         "--output",
         type=Path,
@@ -50,11 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--relation")
     add("--top_k", type=int, default=10, help="the answers to each query; by default, 10")
     add("--skip_known", action="store_true", help="leave out answers that the graph has")
+    add("--paths", type=int, default=0, help="for NBFNet and ULTRA, the paths behind each answer")
     add("--molecules", type=Path, help="a table of SMILES")
     add("--graphs", type=Path, help="for whole graphs, a list of Data that torch.save wrote")
     add("--split", choices=["train", "val", "test"], help="or the data set's own; by default, test")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--config", "-c", help="ignored: the checkpoint holds its own")
+    add("--config", "-c", help="without a checkpoint: a pretrained network's, such as ultra")
+    add("--model.network.weights", dest="weights", help="in place of that config's")
     return parser
 
 
@@ -73,13 +77,18 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, dict[str, str]]:
 def _check(args: argparse.Namespace) -> None:
     if args.top_k < 1:
         raise ValueError(f"--top_k must be at least 1, got {args.top_k}")
+    if args.paths < 0:
+        raise ValueError(f"--paths must be at least 0, got {args.paths}")
+    if args.ckpt_path and args.weights:
+        raise ValueError("--ckpt_path has weights of its own: leave out --model.network.weights")
     try:
         torch.empty(0, device=args.device)
     except (RuntimeError, AssertionError):  # the latter from a torch without CUDA
         raise ValueError(f"--device {args.device!r} is not a device of this machine") from None
     tables = [*(args.nodes or []), *(args.edges or [])]
     tables += [table.partition("=")[2] for table in tables]
-    used = [args.ckpt_path, args.queries, args.graphs, args.molecules, args.triples, *tables]
+    used = [args.ckpt_path, args.weights, *tables]
+    used += [args.queries, args.graphs, args.molecules, args.triples]
     for option in "output", "embeddings":
         path = getattr(args, option)
         for source in filter(None, used) if path else ():
@@ -92,7 +101,8 @@ def _check(args: argparse.Namespace) -> None:
 def predict(arguments: list[str]) -> None:
     args, keys = _parse(arguments)
     _check(args)
-    trained = Trained(args.ckpt_path, args.device, keys)
+    checkpoint = read_checkpoint(args.ckpt_path) if args.ckpt_path else pretrained_checkpoint(args)
+    trained = Trained(checkpoint, args.device, keys)
     job = _JOBS[trained.record["subject"]]
     others = {name for other in _JOBS.values() for name in other.options.split()}
     for name in sorted(others.difference(job.options.split())):

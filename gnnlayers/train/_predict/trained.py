@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import Linear, MessagePassing
 
 from gnnlayers.train._assembly import make_network
-from gnnlayers.train._checkpoints import KEY, read_checkpoint
+from gnnlayers.train._checkpoints import KEY
 from gnnlayers.train._networks import NodeIds
 from gnnlayers.train.data._targets import Target
 from gnnlayers.train.readers._roles import listing
@@ -34,8 +34,7 @@ class Trained:
         keys: Overrides of the tables' options, such as {"data.nodes.decimal": ","}.
     """
 
-    def __init__(self, path: str, device: str, keys: dict[str, str]) -> None:
-        checkpoint = read_checkpoint(path)
+    def __init__(self, checkpoint: dict[str, Any], device: str, keys: dict[str, str]) -> None:
         self.record, self.device, self._keys = checkpoint[KEY], device, keys
         if "network" not in self.record or "subject" not in self.record:
             raise ValueError("ckpt_path has no config: predict needs one from `gnnlayers fit`")

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.nn.kge import KGEModel
 
 from gnnlayers import Graph
+from gnnlayers.models import ULTRA, Explanation
 from gnnlayers.train._networks import on_queries
 from gnnlayers.train._predict.names import SCORES_A_BATCH, Names
 from gnnlayers.train._predict.trained import (
@@ -31,8 +33,11 @@ _ASKED = "", "?"
 
 
 def predict_triples(trained: Trained, args: argparse.Namespace) -> Results:
-    entities, graph = _graph(trained, args)
-    names = Names("entity", entities), Names("relation", trained.record["names"]["relations"])
+    if args.paths and not hasattr(trained.network, "explain"):
+        network = type(trained.network).__name__
+        raise ValueError(f"--paths: {network} does not score by paths, as NBFNet and ULTRA do")
+    entities, relations, graph = _graph(trained, args)
+    names = Names("entity", entities), Names("relation", relations)
     embeddings = partial(_embeddings, trained.network, graph, entities)
     single = args.head, args.relation, args.tail
     if args.embeddings and not (args.queries or any(single)):
@@ -53,15 +58,18 @@ def _about(trained: Trained) -> dict[str, Any]:
     return trained.record.get("tables", {}).get("triples", {"key": "data.triples"})
 
 
-def _graph(trained: Trained, args: argparse.Namespace) -> tuple[list[str], Graph]:
-    """The training graph with any new triples, and its entities."""
+def _graph(trained: Trained, args: argparse.Namespace) -> tuple[list[str], list[str], Graph]:
+    """The training graph with any new triples, after its entities and its relations."""
     stored, names = trained.record["inputs"]["graph"], trained.record["names"]
+    entities, relations = list(names["entities"]), list(names["relations"])
     if args.triples is None:
-        return names["entities"], Graph(**stored).to(args.device)
+        return entities, relations, Graph(**stored).to(args.device)
     table = checked_triples(trained.source(args.triples, TripleTable, _about(trained)))
-    relation = places(table["relation"], names["relations"])
-    table.check(relation < 0, "ckpt_path was not trained on the relation {cell}", table["relation"])
-    entities = list(names["entities"])
+    new = places(table["relation"], relations) < 0
+    if not isinstance(trained.network, ULTRA):
+        cause = "ckpt_path was not trained on the relation {cell}; ULTRA takes new ones"
+        table.check(new, cause, table["relation"])
+    relations += table["relation"].filter(new).unique().to_pylist()
     for end in "head", "tail":
         new = places(table[end], entities) < 0
         if {"num_entities", "num_nodes"} & trained.record["network"]["init_args"].keys():
@@ -69,14 +77,13 @@ def _graph(trained: Trained, args: argparse.Namespace) -> tuple[list[str], Graph
             table.check(new, f"{cause}; NBFNet takes new ones", table[end])
         entities += table[end].filter(new).unique().to_pylist()
 
-    head, tail = (torch.from_numpy(places(table[end], entities)) for end in ("head", "tail"))
-    forward = torch.stack([head, tail, torch.from_numpy(relation)])
-    backward = torch.stack([tail, head, forward[2] + len(names["relations"])])
+    ids = [places(table[end], entities) for end in ("head", "tail")]
+    added = torch.from_numpy(np.stack([*ids, places(table["relation"], relations)]))
     old = torch.vstack([stored["edge_index"], stored["edge_type"]])
-    edges = torch.cat([old, forward, backward], 1).unique(dim=1)
-    return entities, Graph(edges[:2], len(entities), edges[2], stored["num_relations"]).to(
-        args.device
-    )
+    head, tail, kind = named = torch.cat([old[:, old[2] < len(names["relations"])], added], 1)
+    edges = torch.cat([named, torch.stack([tail, head, kind + len(relations)])], 1).unique(dim=1)
+    graph = Graph(edges[:2], len(entities), edges[2], 2 * len(relations))
+    return entities, relations, graph.to(args.device)
 
 
 def _query(
@@ -125,25 +132,34 @@ def _answers(
 ) -> Iterator[tuple[Any, ...]]:
     (source, target), size = graph.edge_index, len(entities.names)
     given = TripleSet(torch.stack([source, graph.edge_type, target], 1), size, graph.num_relations)
-    yield "head", "relation", "rank", "tail", "score", "known"
+    reasons = [f"{name}_{i + 1}" for i in range(args.paths) for name in ("path", "weight")]
+    yield "head", "relation", "rank", "tail", "score", "known", *reasons
     for batch in torch.tensor(queries, device=args.device).split(SCORES_A_BATCH // size + 1):
-        scores, known = (
-            on_queries(network, graph, *batch.unbind(1)),
-            given.answers(*batch.unbind(1)),
-        )
-        best = best_answers(scores, known, args.top_k, args.skip_known)
+        scores = on_queries(network, graph, *batch.unbind(1))
+        best = best_answers(scores, given.answers(*batch.unbind(1)), args.top_k, args.skip_known)
         for (asked, relation), answers in zip(batch.tolist(), best, strict=True):
             for_heads, kind = divmod(relation, len(relations.names))
-            for rank, answer, score, seen in answers:
+            paths: list[list[Explanation]] = [[] for _ in answers]
+            if args.paths:
+                found = [answer for _, answer, _, _ in answers]
+                paths = network.explain(graph, asked, relation, found, args.paths)
+            for (rank, answer, score, seen), own in zip(answers, paths, strict=True):
                 head, tail = (answer, asked) if for_heads else (asked, answer)
-                yield (
-                    entities.names[head],
-                    relations.names[kind],
-                    rank,
-                    entities.names[tail],
-                    score,
-                    seen,
-                )
+                triple = entities.names[head], relations.names[kind], rank, entities.names[tail]
+                cells = [
+                    c for path in own for c in (_worded(path, entities, relations), path.weight)
+                ]
+                yield *triple, score, seen, *cells, *[None] * (len(reasons) - len(cells))
+
+
+def _worded(path: Explanation, entities: Names, relations: Names) -> str:
+    """As in `Ann -[works at]-> Acme <-[works at]- Bo`, where each arrow is a known triple."""
+    words = [entities.names[path.entities[0]]]
+    for relation, entity in zip(path.relations, path.entities[1:], strict=True):
+        inverse, kind = divmod(relation, len(relations.names))
+        arrow = "<-[{}]-" if inverse else "-[{}]->"
+        words += [arrow.format(relations.names[kind]), entities.names[entity]]
+    return " ".join(words)
 
 
 def _embeddings(network: Any, graph: Graph, entities: list[str]) -> Rows:
