@@ -181,3 +181,9 @@ def test_it_warns_of_what_looks_wrong(load, caplog, columns, warning):
     assert not caplog.text
     load(columns)
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize("last", ["Total:", "```", "-----"])
+def test_it_warns_of_a_last_row_that_is_no_node(load, caplog, last):
+    load({"node": [*"abcde", last], "f": range(6)}, {"source": ["a"], "target": ["b"]})
+    assert f"line 7: {last!r} is read as a node" in caplog.text

@@ -32,8 +32,10 @@ def read_nodes(source: Source, node_type: str, roles: Roles) -> Table:
         table.check(repeated & ~copies.to_numpy(), "the node {cell} is repeated", table["id"])
         table.note_dropped(repeated, "repeated row")
         table.keep(~repeated)
-    if (last := table["id"][-1].as_py()).lower().rstrip(":") in _TOTALS:
-        warn(f"{source.place(table.lines[-1])}: {last!r} is read as a node; remove a row of totals")
+    last = table["id"][-1].as_py()
+    if last.lower().rstrip(":") in _TOTALS or not any(map(str.isalnum, last)):
+        cure = "remove a row of totals, or a line that only ends the table"
+        warn(f"{source.place(table.lines[-1])}: {last!r} is read as a node; {cure}")
     return table
 
 
