@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gnnlayers._backend import modes, runs_direct
+from gnnlayers._backend import modes, runs_direct, wants_gradient
 from gnnlayers._primitives import (
     MANY_ROWS,
     WIDEST_NORM,
@@ -59,7 +59,42 @@ def _layer_norm(
     return functional.layer_norm(input, normalized_shape, weight, bias, eps)
 
 
+class _Normalize(torch.autograd.Function):
+    """Torch's own backward goes over the rows three times as often."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, eps: float) -> Tensor:
+        norm, ctx.dim, ctx.eps = torch.linalg.vector_norm(x, 2, dim, True), dim, eps
+        ctx.save_for_backward(x, norm)
+        return x / norm.clamp_min(eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, norm = ctx.saved_tensors
+        norm = torch.linalg.vector_norm(x, 2, ctx.dim, True) if torch.is_grad_enabled() else norm
+        divisor = norm.clamp_min(ctx.eps)
+        along = (grad * x).sum(ctx.dim, keepdim=True) / divisor / divisor * (norm >= ctx.eps)
+        return torch.addcmul(grad, x, along, value=-1) / divisor, None, None
+
+
+def _normalize(
+    input: Tensor, p: Any = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None
+) -> Tensor:
+    is_usual = out is None and p == 2 and type(dim) is int and eps > 0 and wants_gradient(input)
+    is_wide = input.dtype in (torch.float32, torch.float64) and input.layout == torch.strided
+    if (
+        is_usual
+        and is_wide
+        and input.dim() > 1
+        and len(input) >= MANY_ROWS
+        and runs_direct([input])
+    ):
+        return _Normalize.apply(input, dim, eps)
+    return functional.normalize(input, p, dim, eps, out)
+
+
 FASTER: dict[Any, Callable[..., Tensor]] = {
     functional.linear: linear,
     functional.layer_norm: _layer_norm,
+    functional.normalize: _normalize,
 }

@@ -16,6 +16,7 @@ from gnnlayers._backend import dense, modes, strict, unasked
 class Term(NamedTuple):
     key: Any  # which says how the result was made
     grad: Tensor
+    result: Tensor | None = None  # if it was to be saved
 
 
 # Of the terms of those results that have a gradient, and the saved tensors: each tensor's gradient.
@@ -29,10 +30,10 @@ class Joint:
         self._waiting: _Waiting = {}
         self._count, self._token = 0, _join((backward, self._waiting, saves), *tensors)
 
-    def adopt(self, result: Tensor, key: Any) -> Tensor:
+    def adopt(self, result: Tensor, key: Any, saves: bool = False) -> Tensor:
         """Gives a history to a result that has none."""
         self._count += 1
-        return _adopt((result, key, self._count, self._waiting), self._token)
+        return _adopt((result, saves, key, self._count, self._waiting), self._token)
 
 
 class _Join(torch.autograd.Function):
@@ -56,7 +57,8 @@ class _Join(torch.autograd.Function):
 class _Adopt(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, given: Any, token: Tensor) -> Tensor:
-        result, ctx.key, ctx.number, ctx.waiting = given
+        result, saves, ctx.key, ctx.number, ctx.waiting = given
+        ctx.save_for_backward(*[result] * saves)
         ctx.set_materialize_grads(False)
         return result
 
@@ -64,7 +66,7 @@ class _Adopt(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
         if grad is not None:
             terms = ctx.waiting.setdefault(modes.current_backward(), {})
-            terms[ctx.number] = Term(ctx.key, dense(grad))
+            terms[ctx.number] = Term(ctx.key, dense(grad), *ctx.saved_tensors)
         return None, None
 
 

@@ -11,7 +11,7 @@ from gnnlayers._backend import accumulator, modes, strict, unasked
 from gnnlayers._compiler import dense, primitive
 from gnnlayers._compiler.formula import Formula
 from gnnlayers._compiler.joint import Joint, Term
-from gnnlayers._compiler.program import SHARED, from_text, to_text
+from gnnlayers._compiler.program import SHARED, Output, from_text, to_text
 from gnnlayers._compiler.route import note
 from gnnlayers._primitives import ABSENT, Message, Operand, sddmm, spmm
 from gnnlayers.graph import CSR, EDGE, TARGET
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
         return None if tables[0].is_cuda and message.combine not in ("copy", "mul") else message
 
     def joint(self, tables: Sequence[Tensor]) -> Joint:
-        """For any sums and stored values of these tables. A result's key is its `Output`."""
+        """For any results of these tables. A result's key is its `Output`; an extreme is saved."""
         return Joint(tables, partial(_gradients, self), saves=True)
 
     def mapped(self, tables: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,10 +81,15 @@ class _Recomputing(torch.autograd.Function):
 
 
 def _gradients(first: Launch, terms: list[Term], tables: Sequence[Tensor]) -> list[Tensor | None]:
-    text = to_text(from_text(first.text)._replace(outputs=tuple(term.key for term in terms)))
+    distinct: dict[Output, Term] = {}  # a mean and a deviation both take the sum
+    for term in terms:
+        twin = distinct.get(term.key)
+        distinct[term.key] = term if twin is None else term._replace(grad=twin.grad + term.grad)
+    outputs, grads, results = zip(*distinct.values(), strict=True)
+    text = to_text(from_text(first.text)._replace(outputs=outputs))
     needs = {(k, ""): table.shape for k, table in enumerate(tables) if table.requires_grad}
     call = primitive.EdgeProgram.of(first.adj, [*tables], text, first.shape)
-    found = call.backward([term.grad for term in terms], needs, ())
+    found = call.backward(grads, needs, results)
     return [found.get((k, "")) for k in range(len(tables))]
 
 

@@ -57,8 +57,8 @@ def _as_table(data: Tensor, tail: Sequence[int]) -> Tensor:
 
 
 def _copy_saved(text: str, leaves: list[Leaf]) -> bool:
-    """Copies the caller's tensors that backward reads, and says whether it reads all. PyG would
-    have saved a gathered copy, so its users may go on with `x += conv(x)`."""
+    """Copies the caller's tensors that backward reads, and says whether all can now be saved
+    cheaply. PyG would have saved a gathered copy, so its users may go on with `x += conv(x)`."""
     tracked = [number for number, leaf in enumerate(leaves) if wants_gradient(leaf.data)]
     if not tracked:
         return False
@@ -67,13 +67,14 @@ def _copy_saved(text: str, leaves: list[Leaf]) -> bool:
         # A constant for each edge is taken to be the data set's, and would be dear to copy.
         if leaf.is_callers and (leaf.by != EDGE or leaf.data.requires_grad):
             leaf.data, leaf.is_callers = snapshot(leaf.data, leaves[tracked[0]].data), False
-    return len(read) == len(leaves)
+    unread = [leaf for number, leaf in enumerate(leaves) if number not in read]
+    return not any(leaf.is_callers or leaf.by == EDGE for leaf in unread)
 
 
 class _Lowered(NamedTuple):
     launch: Launch
     tables: list[Tensor]
-    saves_all: bool  # of its tables, in eager mode; then more can be made of them at no cost
+    saves_all: bool  # whether its tables can be saved, in eager mode, and more be made of them
 
 
 def _output(value: Pointwise, leaves: list[Leaf], onto: int, reduce: str) -> Output:
@@ -104,18 +105,16 @@ class _Siblings(NamedTuple):
         return is_alike and {*value.leaves} <= {*first.leaves}
 
 
-def _has_wide_gradient(value: Pointwise) -> bool:
-    """Of a row for each edge."""
-    return any(
-        leaf.by == EDGE and leaf.data.shape[1:] == value.tail and wants_gradient(leaf.data)
-        for leaf in value.leaves
-    )
+def _may_join(edges: Edges, value: Pointwise, onto: int, reduce: str) -> bool:
+    """Ties are found by comparing with an extreme, so one that has been rounded is of no use."""
+    is_exact = reduce in ("", "sum") or (reduce != "inner" and value.dtype == _computed_in(value))
+    is_tracked = value.leaf is None and wants_gradient(*value.tensors)
+    return edges.siblings is not None and onto != RELATION and is_exact and is_tracked
 
 
 def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
     """As [rows, outer, inner]. `reduce` is as in an `Output`."""
-    may_join = edges.siblings is not None and reduce in ("", "sum") and onto != RELATION
-    if not (may_join and _has_wide_gradient(value)):
+    if not _may_join(edges, value, onto, reduce):
         launch, tables, _ = _lowered(edges, value, onto, reduce)
         return launch.run(tables)
 
@@ -130,7 +129,8 @@ def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
             launch, tables, _ = _lowered(edges, value, onto, reduce)
     with torch.no_grad():
         result = launch.run(tables)
-    return siblings.joint.adopt(result, _output(value, siblings.first.leaves, onto, reduce))
+    output = _output(value, siblings.first.leaves, onto, reduce)
+    return siblings.joint.adopt(result, output, saves=output.is_extreme)
 
 
 def _suits_kernels(edges: Edges, value: Pointwise) -> bool:

@@ -91,16 +91,16 @@ class EdgeProgram(Primitive):
         return run(self.adj, [tensors[pick] for pick in derived.picks], derived.text, self.shape)
 
     def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
-        results = [out.detach() for out in outputs] or [None] * len(grads)
-        tensors = [*self.operands, *results]
-        for number, output in enumerate(from_text(self.program).outputs):
-            grad = grads[number]
-            if grad is not None and output.is_extreme:
-                with torch.no_grad():
-                    (ties,) = self._run(programs.ties(self.program, number), tensors)
-                grad = grad / ties.clamp(min=1)
-            tensors.append(grad)
-        derived = self._backward(tuple(grad is not None for grad in grads), needs)
+        results = [out if out is None else out.detach() for out in outputs] or [None] * len(grads)
+        tensors, grads = [*self.operands, *results], [*grads]
+        given = tuple(grad is not None for grad in grads)
+        if (ties := programs.ties(self.program, given)).targets:
+            with torch.no_grad():
+                counts = self._run(ties, tensors)
+            for number, count in zip(ties.targets, counts, strict=True):
+                grads[number] = grads[number] / count.clamp_(min=1)
+        tensors += grads
+        derived = self._backward(given, needs)
         totals, found = self._run(derived, tensors) if derived.targets else (), dict.fromkeys(needs)
         for number, total in zip(derived.targets, totals, strict=True):
             found[number, ""] = total.sum_to_size(needs[number, ""]).to(self._dtype(number))

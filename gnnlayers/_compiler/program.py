@@ -78,7 +78,7 @@ class Derived(NamedTuple):
 
     text: str
     picks: tuple[int, ...]
-    targets: tuple[int, ...]  # the operands whose gradients its outputs are
+    targets: tuple[int, ...]  # the operands whose gradients its outputs are, or the extremes
 
 
 def _derived(by: list[int], outputs: dict[int, Output], dtype: torch.dtype) -> Derived:
@@ -97,13 +97,16 @@ def _is_tied(program: Program, number: int) -> Formula:
 
 
 @functools.lru_cache(1024)
-def ties(text: str, number: int) -> Derived:
-    """Counts the edges that share an extreme. It picks from the operands and then the outputs."""
+def ties(text: str, given: tuple[bool, ...]) -> Derived:
+    """Counts the edges that share each extreme whose gradient is `given`. It picks from the
+    operands and then the outputs."""
     program = from_text(text)
-    count = Output(_is_tied(program, number), program.outputs[number].onto, "sum", program.dtype)
-    return _derived(
-        [*program.by, *[out.onto for out in program.outputs]], {number: count}, program.dtype
-    )
+    counts = {
+        number: Output(_is_tied(program, number), output.onto, "sum", program.dtype)
+        for number, output in enumerate(program.outputs)
+        if output.is_extreme and given[number]
+    }
+    return _derived([*program.by, *[out.onto for out in program.outputs]], counts, program.dtype)
 
 
 class Wanted(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gnnlayers._backend import FLOATS, modes, snapshot
 from gnnlayers._compiler.builders import BUILDERS
+from gnnlayers._compiler.dense import FASTER
 from gnnlayers._compiler.expression import Leaf, Pointwise
 from gnnlayers._compiler.formula import input_of, number
 from gnnlayers._compiler.hoist import mapped, node_leaf, on_nodes, safe_rows
@@ -74,7 +75,7 @@ def _hoisted(trace: Trace, call: Call, tensors: list[Tensor], axes: int) -> Poin
         data = safe_rows(trace.edges, leaf)
         return snapshot(data, *tensors) if leaf.is_callers else data
 
-    return on_nodes(call.run(rows), by)
+    return on_nodes(call._replace(func=FASTER.get(call.func, call.func)).run(rows), by)
 
 
 def _inlined(lazy: Lazy, out: _Result) -> Pointwise:

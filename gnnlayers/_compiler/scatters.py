@@ -66,6 +66,15 @@ class _Adopt(torch.autograd.Function):
         return None, grad
 
 
+def _total(trace: Trace, src: Tensor, role: int, reduce: str) -> Tensor:
+    is_count = src is trace.ones and src.dim() == 1 and reduce == "sum" and not src.requires_grad
+    if is_count and modes.is_eager():
+        return trace.edges.csr_by(role).check().rowptr.diff().to(src.dtype)
+    value = src.current() if isinstance(src, Lazy) else Pointwise.of(Leaf(src, EDGE))
+    with modes.without_autocast():
+        return reduced(trace.edges, value, role, reduce)
+
+
 def _scatter(
     trace: Trace, call: Call, out: Any, dim: Any, index: Any, src: Any, reduce: str, replaces: bool
 ) -> Any:
@@ -85,10 +94,8 @@ def _scatter(
         return None
     if dim:
         src = (src.as_tensor() if isinstance(src, Lazy) else src).movedim(dim, 0)
-    value = src.current() if isinstance(src, Lazy) else Pointwise.of(Leaf(src, EDGE))
     note_scatter()
-    with modes.without_autocast():
-        total = reduced(edges, value, role, reduce)
+    total = _total(trace, src, role, reduce)
     total = total.movedim(0, dim) if dim else total
     if trace.zeros.pop(id(out), None) is not None:
         adopts = reduce == "sum" and total.is_contiguous() and modes.is_eager()

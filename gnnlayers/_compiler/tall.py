@@ -36,8 +36,8 @@ def _slice_of(whole: Any, index: Any, view: Tensor) -> _Slice | None:
 
 def _assembled(shape: torch.Size, terms: list[Term], _: Sequence[Tensor]) -> list[Tensor]:
     out = terms[0].grad.new_zeros(shape)
-    for index, grad in terms:
-        out[index].add_(grad)
+    for term in terms:
+        out[term.key].add_(term.grad)
     return [out]
 
 

@@ -136,6 +136,8 @@ class Trace(TorchFunctionMode):
         self.edges, self._tracks = Edges(edge_index), torch.is_grad_enabled()
         self._made: list[weakref.ref[Lazy]] = []
         self.zeros: dict[int, Tensor] = {}  # by their ids; new, and as yet seen by no function
+        self.ones: Tensor | None = None  # if the last function made them, after such zeros
+        self.towers: dict[tuple[int, int], Any] = {}  # tensors and their parts, by id and version
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Nothing lazy outlives it."""
@@ -156,6 +158,7 @@ class Trace(TorchFunctionMode):
         kept = [(lazy, lazy.as_tensor()) for lazy in self._lazies()]
         self._made.clear()
         self.zeros.clear()
+        self.towers.clear()
         for lazy, _ in kept:
             lazy.origin, lazy.views = None, []
         for lazy, value in kept:
@@ -191,7 +194,9 @@ class Trace(TorchFunctionMode):
         # A switch of either means a custom Function or a checkpoint, whose ops have to be torch's.
         is_own = torch.is_grad_enabled() == self._tracks
         is_own = is_own and modes.saved_tensors_hooks() == self.edges.hooks
-        if is_own and (result := self._by_rule(call, lazies)) is not None:
+        result = self._by_rule(call, lazies) if is_own else None
+        self.ones = result if self.zeros and call.name in ("ones", "new_ones") else None
+        if result is not None:
             return result
         for tensor in tensors[:1]:
             self.zeros.pop(id(tensor), None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import FLOATS, modes
+from gnnlayers._backend import FLOATS, modes, wants_gradient
 from gnnlayers._compiler.expression import Expression, Joined, Leaf, Pointwise, Reshaped
 from gnnlayers._compiler.formula import input_of, substituted
 from gnnlayers._compiler.lazy import Lazy
@@ -56,7 +56,19 @@ def _pick(call: Call, number: int, tensor: Tensor) -> Tensor:
     return _views(call, tensor)[number]
 
 
-def _sliced(call: Call, value: Expression, tails: list[tuple[int, ...]]) -> list[Any] | None:
+def _leafs_views(trace: Trace, call: Call, data: Tensor) -> list[Tensor]:
+    """Towers that each take `x[:, k]` share an `unbind`, and so write the whole gradient once."""
+    match call.args[1:]:
+        case [tuple([slice(), int(tower)])] if wants_gradient(data) and modes.is_eager():
+            if (key := (id(data), data._version)) not in trace.towers:
+                trace.towers[key] = data, data.unbind(1)
+            return [trace.towers[key][1][tower]]
+    return _views(call, data)
+
+
+def _sliced(
+    trace: Trace, call: Call, value: Expression, tails: list[tuple[int, ...]]
+) -> list[Any] | None:
     """The call's views, whose shapes are `tails`."""
     index = call.args[1] if call.name == "__getitem__" else ...
     items = index if isinstance(index, tuple) else (index,)
@@ -64,11 +76,13 @@ def _sliced(call: Call, value: Expression, tails: list[tuple[int, ...]]) -> list
         return None
     if isinstance(value, Joined) and ... not in items and len(items) <= len(value.tail):
         (tail,) = tails
-        parts: Any = [_sliced(call, part, [(*tail[:-1], part.tail[-1])]) for part in value.parts]
+        parts: Any = [
+            _sliced(trace, call, part, [(*tail[:-1], part.tail[-1])]) for part in value.parts
+        ]
         return [Joined(tail, value.dtype, tuple(own for (own,) in parts))] if all(parts) else None
     if not (isinstance(value, Pointwise) and _broadcasts_simply(value)):
         return None
-    made = {id(data): _views(call, data) for data in value.tensors if data.shape[1:] == value.tail}
+    made = {id(t): _leafs_views(trace, call, t) for t in value.tensors if t.shape[1:] == value.tail}
 
     def piece(number: int, data: Tensor) -> Tensor:
         return made[id(data)][number] if id(data) in made else _ones(data, tails[number])
@@ -100,7 +114,7 @@ def view(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any) -> Any
     tails = [tuple(out.shape[1:]) for out in outs]
     if len(outs) == 1 and outs[0].numel() == whole.numel():
         values = [_reshaped(input.expression, tails[0])]
-    elif not (values := _sliced(call, input.expression, tails) or []):
+    elif not (values := _sliced(trace, call, input.expression, tails) or []):
         return None
     views = [trace.view(input, value, partial(_pick, call, k)) for k, value in enumerate(values)]
     return views[0] if isinstance(found, Tensor) else tuple(views)
@@ -151,11 +165,11 @@ def stack(trace: Trace, call: Call, tensors: Any, dim: int = 0) -> Any:
     return trace.lazy(replace(first, formula=formula, tail=tuple(data.shape[1:])))
 
 
-@rule("new_zeros", on_real=True)
-@rule("new_ones new_full new_empty new_tensor")
-def new(trace: Trace, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    out = call.func(without_edges(trace, input), *args, **kwargs)
-    if call.name == "new_zeros" and not out.requires_grad:
+@rule("zeros ones new_zeros new_ones", on_real=True)
+@rule("new_full new_empty new_tensor")
+def new(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
+    out = call.run(partial(without_edges, trace))
+    if call.name.endswith("zeros") and not out.requires_grad:
         trace.zeros[id(out)] = out
     return out
 

@@ -1,0 +1,73 @@
+"""Work that the compiler spares, with the same results."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch_geometric.utils import degree, scatter
+
+import gnnlayers
+from gnnlayers._compiler import primitive
+
+from support import native_calls
+from tracing import NODES, Layer, arguments, assert_follows_pyg
+
+
+def ops_of(layer, given):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gnnlayers.accelerate(layer)(*given).sum().backward()
+    return [event.name for event in profile.events()]
+
+
+def test_several_aggregations_share_one_count_of_ties_and_one_backward(device, monkeypatch):
+    def message(s, i, j, e, _):
+        return (s.lin(i) * s.lin(j)).sin()  # which ties, since the hub has edges twice
+
+    layer, given = Layer(message, ["mean", "min", "max", "std"]).to(device), arguments(device)
+    assert_follows_pyg(layer, given, order=2, tolerance=1e-7)
+    out, programs, run = gnnlayers.accelerate(layer)(*given), [], primitive.run
+    monkeypatch.setattr(primitive, "run", lambda *args: programs.append(args) or run(*args))
+    out.sum().backward()
+    assert len(programs) == 2
+
+
+def test_a_mean_takes_its_counts_from_the_sorted_graph(device):
+    layer = Layer(lambda s, i, j, e, k: j * degree(k, NODES, j.dtype)[k, None], "mean").to(device)
+    assert_follows_pyg(layer, given := arguments(device))
+    with native_calls() as calls:
+        gnnlayers.accelerate(layer)(*given)
+    assert calls.count("spmm") == 1
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda t: t.mul_(2), lambda t: t[:9].zero_(), lambda t: t.data.neg_()]
+)
+def test_ones_that_were_edited_are_no_count(device, edit):
+    def message(s, i, j, e, index):
+        total = j.new_zeros(NODES)
+        edit(ones := j.new_ones(len(j)))
+        return j * total.scatter_add_(0, index, ones)[index, None]
+
+    assert_follows_pyg(Layer(message).to(device), arguments(device))
+
+
+def test_towers_write_the_gradient_of_their_rows_once(device):
+    def message(s, i, j, e, index):
+        ends = j.view(-1, 3, 4)
+        return torch.cat(
+            [ends[:, k].sin() * scatter(e[:, 0], index)[index, None] for k in (0, -1)], 1
+        )
+
+    layer, given = Layer(message).to(device), arguments(device)
+    assert_follows_pyg(layer, given, order=2)
+    assert ops_of(layer, given).count("UnbindBackward0") == 1
+
+
+@pytest.mark.parametrize("eps", [1e-12, 3.0])
+def test_a_tall_normalize_has_torchs_derivatives(device, monkeypatch, eps):
+    monkeypatch.setattr("gnnlayers._compiler.dense.MANY_ROWS", NODES)
+    layer = Layer(lambda s, i, j, e, _: F.normalize(j, dim=-1, eps=eps) * e).to(device)
+    assert_follows_pyg(layer, given := arguments(device), order=2)
+    with torch.no_grad():
+        given[0][5] = 0
+    assert_follows_pyg(layer, given)
+    assert "_NormalizeBackward" in ops_of(layer, given)
