@@ -1,20 +1,25 @@
 # `make demo` and `make test` set up everything that they need in .venv.
 
+SHELL := bash -o pipefail
 PYTHON ?= python3
 BIN := .venv/bin
 
 # The CUDA module takes minutes to compile, so it is built only where there is a GPU to run it.
 GNNLAYERS_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 GNNLAYERS_CUDA_ARCHS ?= AUTO
-export GNNLAYERS_CUDA GNNLAYERS_CUDA_ARCHS
+# Except in the demo, a change that breaks the build must not pass for a missing compiler.
+GNNLAYERS_CPU ?= ON
+export GNNLAYERS_CPU GNNLAYERS_CUDA GNNLAYERS_CUDA_ARCHS
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CORE := $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SETTINGS := $(GNNLAYERS_CUDA)-$(GNNLAYERS_CUDA_ARCHS)
 INSTALLED := .venv/installed-$(SETTINGS)
+PROGRESS := grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\]|gnnlayers:|Successfully installed)'
 
 .PHONY: demo test install lint format benchmark
 
+demo: GNNLAYERS_CPU = AUTO
 demo: install
 	$(BIN)/gnnlayers fit --config rgcn_umls
 
@@ -40,6 +45,7 @@ format: .venv/ready
 install: $(INSTALLED)
 
 .venv/ready: pyproject.toml
+	@echo "Installing torch and the tools for development in .venv"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --group dev
@@ -48,6 +54,9 @@ install: $(INSTALLED)
 
 # Without build isolation the build folder stays valid, so a change recompiles only what it touches.
 $(INSTALLED): .venv/ready CMakeLists.txt $(wildcard csrc/*.cmake) $(CORE)
-	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/$(SETTINGS) -e ".[train,molecules]"
+	@echo "Building gnnlayers. The whole log is .venv/build.log"
+	$(BIN)/pip install --verbose --no-build-isolation -Cbuild-dir=build/$(SETTINGS) \
+	  -e ".[train,molecules]" 2>&1 | tee .venv/build.log | $(PROGRESS) \
+	  || { tail -n 60 .venv/build.log; false; }
 	rm -f .venv/installed-*
 	touch $@

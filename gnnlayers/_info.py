@@ -1,5 +1,6 @@
 """What `gnnlayers info` prints."""
 
+import os
 import platform
 from importlib import metadata
 
@@ -22,16 +23,22 @@ def versions() -> dict[str, str]:
 
 def _service(device: torch.device) -> str:
     reason = why_unserved(device)
-    return "compiled kernels" if reason is None else f"plain-torch reference, because {reason}"
+    return "compiled kernels" if reason is None else f"PyG's code and plain torch, because {reason}"
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return "this torch has no CUDA; for an NVIDIA GPU, install a build of torch that has"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU; unset it"
+    return f"torch finds no GPU; one needs an NVIDIA driver for CUDA {torch.version.cuda}"
 
 
 def report() -> str:
     rows = versions() | describe_builds()
     rows["cpu"] = _service(torch.device("cpu"))
     if not torch.cuda.is_available():
-        rows["cuda"] = "not served: " + (
-            "torch finds no GPU or no driver" if torch.version.cuda else "this torch has no CUDA"
-        )
+        rows["cuda"] = f"not served: {_why_no_gpu()}"
     for index in range(torch.cuda.device_count()):
         service = _service(torch.device("cuda", index))
         rows[f"cuda:{index}"] = f"{service} ({torch.cuda.get_device_name(index)})"

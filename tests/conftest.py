@@ -1,4 +1,5 @@
 import contextlib
+import zlib
 
 import pytest
 import torch
@@ -21,6 +22,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=1, help="multiplies the random cases")
+    parser.addoption("--one-in", type=int, default=1, help="runs so small a sample of the tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    count = config.getoption("one_in")
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == 0]
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

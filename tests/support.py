@@ -166,11 +166,10 @@ def awkward_graph(device, sources=40, targets=40, relations=5, hub=600):
 @contextlib.contextmanager
 def reference_route():
     """Runs ops as on a device without kernels."""
-    unserved = mock.patch(
-        "gnnlayers._backend.primitive.why_unserved", return_value="a test says so"
-    )
+    routes = sys.modules["gnnlayers._backend.primitive"]  # whose name its package gives a function
+    unserved = mock.patch.object(routes, "why_unserved", return_value="a test says so")
     gnnlayers.clear_cache()
-    unknown = mock.patch("gnnlayers._backend.primitive.SERVED", set())
+    unknown = mock.patch.object(routes, "SERVED", set())
     with unserved, unknown, gnnlayers.strict(False), warnings.catch_warnings():
         warnings.simplefilter("ignore", gnnlayers.FallbackWarning)
         yield

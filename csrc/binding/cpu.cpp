@@ -8,7 +8,7 @@ PYBIND11_MODULE(_cpu, module) {
   using namespace gnnlayers;
   bind_kernels(module);
   module.def("instruction_set", [] { return cpu::active_isa().name; });
-  module.def("threaded", cpu::threaded);
+  module.def("use_team", [](uintptr_t run) { cpu::use_team(reinterpret_cast<cpu::RunTeam>(run)); });
   module.def("release_freed_memory", cpu::release_freed_memory);
   module.def("add_rows", [](py::handle out, py::handle index, py::handle terms, int threads) {
     const int64_t rows = sizes(out)[0], count = length(index), width = elements(out) / rows;

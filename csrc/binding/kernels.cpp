@@ -165,7 +165,7 @@ int64_t call_build_csr(Call& call, py::list indices, py::list bounds, py::handle
   const bool loops = !looped(0).is_none(), copies = loops || !checked(0).is_none();
   const int positions = loops ? length(looped(0)) : copy.edges;
   copy.written = copies ? positions : 0;
-  int32_t* unsorted[copy.kMostIndices] = {};
+  int32_t* unsorted[EdgeCopy::kMostIndices] = {};
   for (int k = 0; k < copy.count; ++k) {
     const py::handle index = copies ? py::handle(indices[k]) : call.contiguous(indices[k]);
     const GivenIndex& given = copy.indices[k] = {address(index),

@@ -26,6 +26,7 @@ template <bool k, class A, class B> using conditional_t = typename conditional<k
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 #endif
 

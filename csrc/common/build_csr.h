@@ -56,7 +56,7 @@ struct IndexSort {
   Csr csr;
 
   // So many low bits of -1 are more than any row's.
-  int bits() const { return 32 - __builtin_clz(csr.rows | 1); }
+  int bits() const { return std::ilogb(static_cast<double>(csr.rows | 1)) + 1; }
 };
 
 // What a GPU tells the host of a build, without a copy or a sync: it writes the build's ticket to

@@ -29,10 +29,10 @@ GNN_INLINE float decay(float x) {
   series = series * r + 1.f / 2;
   series = (series * r + 1) * r + 1;
   uint32_t bits;
-  __builtin_memcpy(&bits, &shifted, sizeof bits);
+  std::memcpy(&bits, &shifted, sizeof bits);
   bits <<= 23;
   float power;
-  __builtin_memcpy(&power, &bits, sizeof bits);
+  std::memcpy(&power, &bits, sizeof bits);
   return x < -87.3f ? 0 : series * power;
 #endif
 }

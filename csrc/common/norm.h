@@ -25,7 +25,7 @@ struct NormArgs {
   // `value` if the ReLU lets `result` through, as it does a NaN.
   template <class A>
   GNN_INLINE A passed(A result, A value) const {
-    return relu & (result <= 0) ? 0 : value;
+    return (relu & (result <= 0)) ? 0 : value;
   }
 };
 

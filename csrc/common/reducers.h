@@ -47,7 +47,7 @@ struct Extreme : Sum {
   // A NaN wins, as in torch.
   template <class A>
   GNN_INLINE static A of(A a, A b) {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     if constexpr (std::is_same_v<A, float>) {
       if (kLargest) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
       if (!kLargest) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -72,7 +72,9 @@ class RspmmPass {
   using Row = typename Place::template Row<T>;
   static constexpr int kParts = Combine::kParts, kCount = Place::kCount;
 
-  struct alignas(lesser<int>(16, sizeof(Stats<Word, Merger::kOutputs>) * kCount)) State {
+  static constexpr int kStateBytes = sizeof(Stats<Word, Merger::kOutputs>) * kCount;
+
+  struct alignas(greater<int>(alignof(Word), lesser(16, kStateBytes))) State {
     Stats<Word, Merger::kOutputs> at[kCount];
 
     GNN_INLINE void clear() {

@@ -109,11 +109,14 @@ struct SplitSums {
   template <class T>
   GNN_INLINE void merge(const MatmulProblem& p, int part, int64_t element) const {
     const int t = split[part];
-    int first = part - 1;
-    while (split[first] == t) --first;
+    int first = 0;  // the last cut that does not split it
+    for (int later = part; later - first > 1;) {
+      const int middle = (first + later) / 2;
+      (split[middle] == t ? later : first) = middle;
+    }
     A sum = 0;
 #ifdef __CUDA_ARCH__
-#pragma unroll 8
+#pragma unroll 16
 #endif
     for (int other = first; other < part; ++other) sum += slot(p, other, true)[element];
     sum += slot(p, part, false)[element];

@@ -17,8 +17,9 @@ class Column {
   alignas(64) A values[kRun], weights[kRun];
   bool counts[kRun];
 
-  // Of the positions [first, first + count), at most kRun.
-  void read(const EdgeTerms& terms, int first, int count, int outer) {
+  // Of the positions [first, first + count), at most kRun. A call for each run costs nothing, and
+  // spares compiling it for each caller.
+  __attribute__((noinline)) void read(const EdgeTerms& terms, int first, int count, int outer) {
     first_ = first, count_ = count, outer_ = outer;
     for (int i = 0; i < count; ++i) counts[i] = terms.keeps(first + i);
     evaluate(terms.message, values, weights);

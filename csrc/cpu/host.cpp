@@ -9,14 +9,6 @@
 
 namespace gnnlayers::cpu {
 
-bool threaded() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
-#endif
-}
-
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

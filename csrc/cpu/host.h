@@ -5,9 +5,6 @@
 
 namespace gnnlayers::cpu {
 
-// Whether this build has OpenMP.
-bool threaded();
-
 // Asks the system to back a fresh buffer with huge pages. Faulting small pages in costs more than
 // most kernels spend on filling them.
 void prefer_huge_pages(void* data, int64_t bytes);

@@ -4,9 +4,26 @@
 #include <stdexcept>
 #include <string>
 
+#ifdef GNN_X86
+#include <cpuid.h>
+#endif
+
 namespace gnnlayers {
 namespace cpu {
 namespace {
+
+#ifdef GNN_X86
+// Whether the processor has these features, and the system saves their registers. The compilers'
+// own test for that needs a library that Windows lacks.
+bool supports(unsigned features, unsigned registers) {
+  constexpr unsigned kBasic = bit_OSXSAVE | bit_FMA | bit_F16C;
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & kBasic) != kBasic) return false;
+  asm("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+  if ((a & registers) != registers) return false;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & features) == features;
+}
+#endif
 
 Isa choose_isa() {
   const char* setting = std::getenv("GNNLAYERS_CPU_ISA");
@@ -16,11 +33,10 @@ Isa choose_isa() {
                                 limit + "'");
   }
 #ifdef GNN_X86
-  // Every processor with AVX2 and FMA also has F16C.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
+  constexpr unsigned kYmm = 0x06, kZmm = 0xe6;
+  const bool avx2 = supports(bit_AVX2, kYmm);
+  const bool avx512 =
+      supports(bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, kZmm);
   if (avx512 && limit == "avx512") return avx512::kKernels;
   if (avx2 && limit != "baseline") return avx2::kKernels;
 #endif

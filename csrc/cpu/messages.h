@@ -56,6 +56,35 @@ void for_each_tile(const EdgeTerms& terms, Body body) {
   }
 }
 
+template <class A>
+GNN_INLINE void combine(CombineKind kind, const A* lhs, const A* rhs, int count, A* out) {
+  dispatch_combine(kind, [=](auto functor) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) out[i] = functor.of(lhs[i], rhs[i]);
+  });
+}
+
+template <class A>
+GNN_INLINE void derive(const BackwardMask& backward, A weight, const A* grads, const A* lhs,
+                       const A* rhs, int count, A* out) {
+  backward.dispatch_derivative([=](auto derivative) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) out[i] = derivative(weight * grads[i], lhs[i], rhs[i]);
+  });
+}
+
+// These loops take long to compile, so all callers share one copy of each.
+template <class... Arguments>
+__attribute__((noinline, flatten)) void combine_many(Arguments... arguments) {
+  combine(arguments...);
+}
+
+template <class... Arguments>
+__attribute__((noinline, flatten)) void derive_many(const BackwardMask& backward,
+                                                    Arguments... arguments) {
+  derive(backward, arguments...);
+}
+
 template <class T, bool kShort>
 class MessageReader {
  public:
@@ -70,12 +99,22 @@ class MessageReader {
 
   MessageReader(const EdgeTerms& terms, int positions) : terms_(terms), positions_(positions) {}
 
-  // The result is valid until the next call.
+  // The result is valid until the next call. A backward mask is most of the code, so a caller that
+  // never has one says so.
+  template <bool kMayMask = true>
   GNN_INLINE Term read(int position, Tile tile) {
-    look_ahead(position, tile);
+    look_ahead(terms_.message, position, tile);
+    const bool masks = kMayMask && terms_.backward.present();
+    if (masks) {
+      look_ahead(terms_.backward.message, position, tile);
+      look_ahead(terms_.backward.extreme, position, tile);
+    }
     if (!terms_.keeps(position)) return {};
     const Term term = evaluate(terms_.message, position, tile, values_);
-    return term.values && terms_.backward.present() ? masked(term, position, tile) : term;
+    if constexpr (kMayMask) {
+      if (masks && term.values) return masked(term, position, tile);
+    }
+    return term;
   }
 
   // The operand's tile in the accumulator's type: in place if it can be, else in `buffer`. Null if
@@ -115,15 +154,10 @@ class MessageReader {
     return lesser(position + kLookAhead, positions_ - 1);
   }
 
-  GNN_INLINE void look_ahead(int position, Tile tile) const {
-    const auto of_message = [&](const Message& message) {
-      look_ahead(message.lhs, position, tile), look_ahead(message.rhs, position, tile);
-      const Operand& weight = message.weight;
-      if (weight.index) prefetch(weight.at<A>(weight.index[later(position)], tile.outer, 0), 1);
-    };
-    of_message(terms_.message);
-    if (!terms_.backward.present()) return;
-    of_message(terms_.backward.message), look_ahead(terms_.backward.extreme, position, tile);
+  GNN_INLINE void look_ahead(const Message& message, int position, Tile tile) const {
+    look_ahead(message.lhs, position, tile), look_ahead(message.rhs, position, tile);
+    const Operand& weight = message.weight;
+    if (weight.index) prefetch(weight.at<A>(weight.index[later(position)], tile.outer, 0), 1);
   }
 
   GNN_INLINE Term evaluate(const Message& message, int position, Tile tile, A* buffer) {
@@ -135,10 +169,8 @@ class MessageReader {
 
     const A* rhs = load(message.rhs, position, tile, scratch_);
     if (!rhs) return {};
-    dispatch_combine(message.combine, [=](auto combine) {
-#pragma omp simd
-      for (int i = 0; i < tile.span(); ++i) buffer[i] = combine.of(lhs[i], rhs[i]);
-    });
+    kShort ? combine(message.combine, lhs, rhs, tile.span(), buffer)
+           : combine_many(message.combine, lhs, rhs, tile.span(), buffer);
     return {buffer, weight};
   }
 
@@ -148,11 +180,8 @@ class MessageReader {
       const A* lhs = load(backward.message.lhs, position, tile, rival_);
       const A* rhs = load(backward.message.rhs, position, tile, scratch_);
       if (!lhs || !rhs) return {};
-      backward.dispatch_derivative([=, out = values_](auto derive) {
-#pragma omp simd
-        for (int i = 0; i < tile.span(); ++i)
-          out[i] = derive(term.weight * term.values[i], lhs[i], rhs[i]);
-      });
+      kShort ? derive(backward, term.weight, term.values, lhs, rhs, tile.span(), values_)
+             : derive_many(backward, term.weight, term.values, lhs, rhs, tile.span(), values_);
       term = {values_, 1};
     }
     if (!backward.extreme.data) return term;

@@ -9,16 +9,20 @@ constexpr int64_t kElementsPerTask = 1 << 16;
 // About as many as cost the time to find an edge's rows.
 constexpr int kLineCost = 16;
 
-// Runs body(task) for every task, handing tasks to threads as they fall idle. With one thread it
-// never enters OpenMP, whose pool does not survive the fork of a DataLoader worker.
+// As GOMP_parallel: calls work(shared) on so many threads, and waits for them.
+using RunTeam = void (*)(void (*work)(void*), void* shared, unsigned threads, unsigned flags);
+using RunTask = void (*)(void* body, int64_t task);
+
+// Without one, each call starts threads of its own.
+void use_team(RunTeam run);
+
+void run_tasks(int64_t count, int threads, RunTask run, void* body);
+
+// Runs body(task) for every task, handing tasks to threads as they fall idle.
 template <class Body>
 void parallel_for(int64_t tasks, int threads, Body body) {
-  if (threads <= 1 || tasks <= 1) {
-    for (int64_t task = 0; task < tasks; ++task) body(task);
-    return;
-  }
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t task = 0; task < tasks; ++task) body(task);
+  const RunTask run = [](void* erased, int64_t task) { (*static_cast<Body*>(erased))(task); };
+  run_tasks(tasks, threads, run, &body);
 }
 
 // How many tasks to cut `work` into: up to `most`, but none smaller than `grain`.

@@ -16,7 +16,11 @@ struct State {
   // Replaces the statistics of each column i by next(i, statistics).
   template <class Next>
   GNN_INLINE void update(int width, Next next) {
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
 #pragma GCC ivdep
+#endif
     for (int i = 0; i < width; ++i) {
       Stats<A, kOutputs> stats;
 #pragma GCC unroll 4
@@ -41,7 +45,7 @@ __attribute__((flatten)) void reduce_rows(const SpmmArgs& args, int first, int l
     int count = 0;
     state.update(tile.span(), [](int, auto) { return Reducer::template identity<A>(); });
     for (int position = rowptr[row]; position < rowptr[row + 1]; ++position) {
-      const auto term = reader.read(position, tile);
+      const auto term = reader.template read<std::is_same_v<Reducer, Sum>>(position, tile);
       if (!term.values) continue;
       ++count;
       state.update(tile.span(), [=](int i, auto stats) {

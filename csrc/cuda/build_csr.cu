@@ -9,7 +9,11 @@ namespace gnnlayers {
 namespace cuda {
 namespace {
 
-constexpr int kBlock = RadixPass::kBlock, kRankBits = 8;
+using WidePass = RadixPass<8>;
+using NarrowPass = RadixPass<7>;
+static_assert(sizeof(NarrowPass::Shared) <= 64 << 10, "which is all that Turing has");
+
+constexpr int kBlock = WidePass::kBlock, kRankBits = 8;
 
 __global__ void copy_edges(const __grid_constant__ EdgeCopy copy, Report* reports, int64_t ticket) {
   const bool in_range = thread_index() >= copy.written || copy.write(thread_index());
@@ -31,7 +35,9 @@ struct Sorted {
   int32_t *keys, *perm, *other;
 };
 
-__device__ void sort_by_radix(const IndexSort& job, const Plan& plan, RadixPass::Shared& shared) {
+template <class Pass>
+__device__ void sort_by_radix(const IndexSort& job, const Plan& plan,
+                              typename Pass::Shared& shared) {
   const int count = job.csr.positions, bits = plan.digit_bits[blockIdx.y];
   const auto written_by = [&](int pass) {
     if (pass < 0) return Sorted{job.index, nullptr, job.other};
@@ -43,11 +49,11 @@ __device__ void sort_by_radix(const IndexSort& job, const Plan& plan, RadixPass:
   for (int turn = 0; turn < plan.passes; ++turn) {
     const Sorted from = written_by(turn - 1), to = written_by(turn);
     const auto key_of = [&](int i) { return from.keys[i]; };
-    const auto store = [&](int i, int key, RadixPass::Values values) {
+    const auto store = [&](int i, int key, typename Pass::Values values) {
       to.keys[i] = key, to.perm[i] = values.at[0];
       if (job.other) to.other[i] = values.at[1];
     };
-    RadixPass(shared, plan.counters[blockIdx.y], count, turn * bits, bits)
+    Pass(shared, plan.counters[blockIdx.y], count, turn * bits, bits)
         .run(key_of, {{from.perm, from.other}}, store);
   }
 }
@@ -116,8 +122,9 @@ struct Chunks {
   }
 };
 
+template <class Pass>
 __device__ void list_work(Chunks chunks, int32_t* counters, int32_t* any_split,
-                          RadixPass::Shared& shared) {
+                          typename Pass::Shared& shared) {
   const Csr& csr = chunks.csr;
   for (int block = blockIdx.x * kBlock + threadIdx.x; block < csr.blocks();
        block += gridDim.x * kBlock) {
@@ -126,27 +133,66 @@ __device__ void list_work(Chunks chunks, int32_t* counters, int32_t* any_split,
     csr.work[csr.chunks() + block] = last.begin >= start ? last : WorkItem{};
     if (last.row >= 0) *any_split = 1;
   }
-  const auto store = [&](int at, int, RadixPass::Values items) {
+  const auto store = [&](int at, int, typename Pass::Values items) {
     csr.work[at] = chunks[items.at[0]];
   };
-  RadixPass(shared, counters, csr.chunks(), 0, kRankBits)
+  Pass(shared, counters, csr.chunks(), 0, kRankBits)
       .run([&](int item) { return chunks.rank_of(item); }, {}, store);
 }
 
+template <class Pass>
 __global__ void __launch_bounds__(kBlock, 2)
     sort_indices(const __grid_constant__ BuildCsrArgs args, const __grid_constant__ Plan plan) {
-  auto& shared = *shared_at<RadixPass::Shared>(0);
+  auto& shared = *shared_at<typename Pass::Shared>(0);
   const IndexSort& job = args.sorts[blockIdx.y];
   const bool leads = blockIdx.x == 0 && threadIdx.x == 0;
   int32_t* any_split = plan.any_split + blockIdx.y;
   if (leads) *any_split = 0;
-  sort_by_radix(job, plan, shared);
+  sort_by_radix<Pass>(job, plan, shared);
   const int32_t* keys = plan.passes ? job.keys : job.index;
   find_rowptr(keys, job.csr);
   cooperative_groups::this_grid().sync();
-  list_work({keys, job.csr}, plan.counters[blockIdx.y], any_split, shared);
+  list_work<Pass>({keys, job.csr}, plan.counters[blockIdx.y], any_split, shared);
   const int64_t ticket = plan.ticket + blockIdx.y;
   if (leads && args.reports && !__ldcg(any_split)) args.reports[ticket % kReports].unsplit = ticket;
+}
+
+template <class Pass>
+void launch_sorts(const BuildCsrArgs& args, int64_t ticket, const Context& context) {
+  constexpr int kLeastBlocks = (1 << Pass::kMostBits) / Pass::kWarps;
+  constexpr int kBytes = sizeof(typename Pass::Shared), kFew = 1 << 19;
+  // More digits leave shorter runs to write, which costs more than a pass unless positions are few.
+  const int positions = args.sorts[0].csr.positions;
+  const int most_bits = Pass::kMostBits - (positions > kFew);
+
+  Plan plan{};
+  int64_t items = positions;
+  for (int i = 0; i < args.count; ++i) {
+    const IndexSort& job = args.sorts[i];
+    items = greater(items, job.csr.chunks());
+    if (job.perm) plan.passes = greater<int>(plan.passes, divide_up(job.bits(), most_bits));
+  }
+  const int room = resident_blocks<sort_indices<Pass>>(kBlock, kBytes, context.device) / args.count;
+  const int blocks = lesser<int>(greater<int>(divide_up(items, Pass::kTile), kLeastBlocks), room);
+
+  const int64_t counters = Pass::counters(blocks);
+  const int64_t size =
+      counters + (plan.passes > 1) * (args.sorts[0].other ? 3 : 2) * int64_t{positions};
+  int32_t* workspace = context.workspace<int32_t>(args.count * (size + 1));
+  plan.any_split = workspace + args.count * size, plan.ticket = ticket;
+  for (int i = 0; i < args.count; ++i) {
+    plan.digit_bits[i] = divide_up(args.sorts[i].bits(), greater(plan.passes, 1));
+    plan.counters[i] = workspace + i * size, plan.spare[i] = plan.counters[i] + counters;
+  }
+  void* arguments[] = {const_cast<BuildCsrArgs*>(&args), &plan};
+  // The caller's context may own only some of the device's processors.
+  for (int launched = blocks;; launched /= 2) {
+    const cudaError_t status = cudaLaunchCooperativeKernel(
+        reinterpret_cast<const void*>(sort_indices<Pass>), dim3(launched, args.count), kBlock,
+        arguments, kBytes, stream_of(context));
+    if (status != cudaErrorCooperativeLaunchTooLarge || launched == 1) return check(status);
+    cudaGetLastError();
+  }
 }
 
 }  // namespace
@@ -162,40 +208,8 @@ void build_csr(const BuildCsrArgs& args, const Context& context) {
   if (checks) record_check(ticket, context);
   if (args.count == 0) return;
 
-  constexpr int kLeastBlocks = (1 << RadixPass::kMostBits) / RadixPass::kWarps;
-  constexpr int kBytes = sizeof(RadixPass::Shared), kFew = 1 << 19;
-  // More digits leave shorter runs to write, which costs more than a pass unless positions are few.
-  const int positions = args.sorts[0].csr.positions;
-  const int most_bits = RadixPass::kMostBits - (positions > kFew);
-
-  Plan plan{};
-  int64_t items = positions;
-  for (int i = 0; i < args.count; ++i) {
-    const IndexSort& job = args.sorts[i];
-    items = greater(items, job.csr.chunks());
-    if (job.perm) plan.passes = greater<int>(plan.passes, divide_up(job.bits(), most_bits));
-  }
-  const int room = resident_blocks<sort_indices>(kBlock, kBytes, context.device) / args.count;
-  const int blocks =
-      lesser<int>(greater<int>(divide_up(items, RadixPass::kTile), kLeastBlocks), room);
-
-  const int64_t counters = RadixPass::counters(blocks);
-  const int64_t size =
-      counters + (plan.passes > 1) * (args.sorts[0].other ? 3 : 2) * int64_t{positions};
-  int32_t* workspace = context.workspace<int32_t>(args.count * (size + 1));
-  plan.any_split = workspace + args.count * size, plan.ticket = ticket;
-  for (int i = 0; i < args.count; ++i) {
-    plan.digit_bits[i] = divide_up(args.sorts[i].bits(), greater(plan.passes, 1));
-    plan.counters[i] = workspace + i * size, plan.spare[i] = plan.counters[i] + counters;
-  }
-  void* arguments[] = {const_cast<BuildCsrArgs*>(&args), &plan};
-  // The caller's context may own only some of the device's processors.
-  for (int launched = blocks;; launched /= 2) {
-    const cudaError_t status = cudaLaunchCooperativeKernel(
-        sort_indices, dim3(launched, args.count), kBlock, arguments, kBytes, stream_of(context));
-    if (status != cudaErrorCooperativeLaunchTooLarge || launched == 1) return check(status);
-    cudaGetLastError();
-  }
+  const bool has_room = sizeof(WidePass::Shared) <= traits_of(context.device).shared_bytes;
+  (has_room ? launch_sorts<WidePass> : launch_sorts<NarrowPass>)(args, ticket, context);
 }
 
 }  // namespace gnnlayers

@@ -1,6 +1,9 @@
 #include <cuda_runtime.h>
 #include <cutlass/version.h>
 
+#include <cstdlib>
+#include <map>
+
 #include "cuda/device.h"
 #include "cuda/runtime.cuh"
 
@@ -21,7 +24,42 @@ std::string cuda_version(int version) {
   return "CUDA " + dotted(version / 1000, version % 1000 / 10);
 }
 
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+int capability_of(int device) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
+Traits find_traits(int device) {
+  int capability = capability_of(device);
+  int bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  if (const char* setting = std::getenv("GNNLAYERS_CUDA_CAPABILITY"); setting && *setting) {
+    const std::string name = setting;
+    const int kilobytes = name == "75" ? 64 : name == "80" ? 163 : name == "86" ? 99 : 0;
+    if (!kilobytes) {
+      throw std::invalid_argument("GNNLAYERS_CUDA_CAPABILITY must be 75, 80 or 86, got " + name);
+    }
+    capability = lesser(capability, std::stoi(name)), bytes = lesser(bytes, 1024 * kilobytes);
+  }
+  cudaFuncAttributes code;
+  check(cudaFuncGetAttributes(&code, probe));
+  if (code.ptxVersion < 80) capability = code.ptxVersion;  // which has no TF32 instructions
+  // TF32 is 7 to 14 times as fast as float32 on A100, H100 and B200, and at most twice elsewhere.
+  return {capability, bytes, capability == 80 || capability == 90 || capability / 10 == 10};
+}
+
 }  // namespace
+
+Traits traits_of(int device) {
+  thread_local std::map<int, Traits> known;
+  if (!known.count(device)) check(use_device(device)), known.emplace(device, find_traits(device));
+  return known[device];
+}
 
 void read_back(void* host, const void* device, size_t bytes, const Context& context) {
   ++sync_count;
@@ -66,14 +104,13 @@ std::string why_unserved(int device) {
   if (status == cudaSuccess) return "";
   cudaGetLastError();
 
-  int major = 0, minor = 0;
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  const int capability = capability_of(device);
   const std::string cure =
-      major < 8 ? "the kernels need 8.0 or later"
-                : "reinstall with GNNLAYERS_CUDA_ARCHS=" + std::to_string(major * 10 + minor);
-  return std::string(cudaGetErrorString(status)) + " (compute capability " + dotted(major, minor) +
-         ", driver for " + cuda_version(driver) + ", built with " + build() + "); " + cure;
+      capability < 75 ? "the kernels need 7.5 or later"
+                      : "reinstall with GNNLAYERS_CUDA_ARCHS=" + std::to_string(capability);
+  return std::string(cudaGetErrorString(status)) + " (compute capability " +
+         dotted(capability / 10, capability % 10) + ", driver for " + cuda_version(driver) +
+         ", built with " + build() + "); " + cure;
 }
 
 }  // namespace gnnlayers::cuda

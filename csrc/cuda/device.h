@@ -14,6 +14,16 @@ std::string build();
 // Why the kernels cannot run on `device`, with the cure; empty if they can.
 std::string why_unserved(int device);
 
+// What kernels are chosen by.
+struct Traits {
+  int capability;       // as 86 for 8.6
+  int shared_bytes;     // the most that a block can have
+  bool splits_float32;  // whether three TF32 products beat one in float32
+};
+
+// GNNLAYERS_CUDA_CAPABILITY can lower them to an earlier GPU's.
+Traits traits_of(int device);
+
 // How often the core has waited for a GPU in this process.
 int64_t syncs();
 

@@ -27,7 +27,14 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
   BFloat16() = default;
-  BFloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  BFloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+    const uint32_t word = __float_as_uint(value);
+    bits = value != value ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+  }
   operator float() const { return __uint_as_float(uint32_t{bits} << 16); }
 };
 
@@ -86,6 +93,29 @@ A most(A a, A b) {
 template <class A>
 A least(A a, A b) {
   return b < a || b != b ? b : a;
+}
+
+// These are most of a gated message's instructions. In float32 each errs by about as much as one
+// rounding of its argument would make it.
+inline float quick_exp(float x) { return __expf(x); }
+inline double quick_exp(double x) { return exp(x); }
+
+inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline float sigmoid(float x) { return reciprocal(1 + quick_exp(-x)); }
+inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+
+inline double softplus(double x) { return x > 20 ? x : log1p(exp(x)); }
+inline float softplus(float x) {
+  // log(1 + t) is 2 atanh(t / (2 + t)), whose series converges quickly for t up to 1.
+  const float t = quick_exp(-fabsf(x)), z = t * reciprocal(2 + t), square = z * z;
+  float series = 2.f / 13;
+#pragma unroll
+  for (int odd = 11; odd > 0; odd -= 2) series = fmaf(series, square, 2.f / odd);
+  return fmaf(series, z, fmaxf(x, 0));
 }
 
 template <class Program>
@@ -147,7 +177,7 @@ void run_program(const Args& args) {
   for (int i = 0; i < Program::kReduced * V; ++i) sums[i / V].at[i % V] = Program::start(i / V);
   if constexpr (kMerges) {
     const int first = chunk.begin >> args.chunk_bits, last = (chunk.end - 1) >> args.chunk_bits;
-#pragma unroll 4
+#pragma unroll 8
     for (int block = first; owns && block <= last; ++block) {
 #pragma unroll
       for (int k = 0; k < Program::kReduced; ++k) {

@@ -277,7 +277,11 @@ constexpr int resident_blocks_for(int bytes) {
   const int registers = (wide ? 50 : 36) + 4 * !Reader::kCopies + 8 * Reader::kMasked +
                         Reader::kOperands * (Reader::kInFlight * kPack + 2) + bytes / 4 +
                         8 * !(kPacked || kOne) - 10 * Reader::kPlain;
-  return registers <= 48 ? 5 : registers <= 64 ? 4 : registers <= 80 ? 3 : 2;
+  return lesser(registers <= 48   ? 5
+                : registers <= 64 ? 4
+                : registers <= 80 ? 3
+                                  : 2,
+                kMostResident / kThreads);
 }
 
 }  // namespace gnnlayers::cuda

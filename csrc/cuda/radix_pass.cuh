@@ -11,10 +11,12 @@
 
 namespace gnnlayers::cuda {
 
+// A thread takes kEach keys of a tile.
+template <int kEach>
 class RadixPass {
  public:
   static constexpr int kMostBits = 8, kBlock = 512, kWarps = kBlock / kWarp;
-  static constexpr int kEach = 8, kTile = kEach * kBlock, kCarried = 2;
+  static constexpr int kTile = kEach * kBlock, kCarried = 2;
   using Scan = cub::BlockScan<int, kBlock, cub::BLOCK_SCAN_WARP_SCANS>;
 
   struct Shared {
@@ -22,7 +24,7 @@ class RadixPass {
     uint16_t origin[kTile];                         // of each slot of the sorted tile
     uint16_t of_warp[kWarps][1 << kMostBits];  // how many of a digit the warps before have in it
     int in_tile[kBlock], shift[kBlock];
-    Scan::TempStorage scan;
+    typename Scan::TempStorage scan;
   };
 
   // Arrays that are sorted along with the keys. A null one stands for the positions.

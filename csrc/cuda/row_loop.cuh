@@ -38,7 +38,7 @@ __device__ __forceinline__ void row_loop(const Args& args, int begin, int end, i
   Rows next;
   if (position < end) next.fetch(args, position);
 #pragma unroll 1
-  for (int left = __reduce_max_sync(kAllLanes, end - begin); left > 0; left -= lanes) {
+  for (int left = warp_max(end - begin); left > 0; left -= lanes) {
     Rows rows = next;
     rows.check(args, position < end);
     position += lanes;

@@ -75,7 +75,7 @@ __device__ void add_edges(const RspmmArgs& args, const Pass& pass, int begin, in
 }
 
 template <class Pass, class State = typename Pass::State>
-__global__ void __launch_bounds__(kBlock, kResident<Pass>)
+__global__ void __launch_bounds__(kBlock, lesser(kResident<Pass>, kMostResident / kBlock))
     rspmm_chunks(const __grid_constant__ RspmmArgs args, Subwarps subwarps, State* partials,
                  int first_tile) {
   const int subwarp = 1 << subwarps.subwarp_bits,

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "common/context.h"
+#include "cuda/device.h"
 #include "cuda/warp.cuh"
 
 namespace gnnlayers::cuda {
@@ -70,10 +71,9 @@ int resident_blocks(int threads, int shared_bytes, int device) {
   static std::atomic<int> known[kRemembered];  // the answer plus one
   if (device < kRemembered && known[device]) return known[device] - 1;
 
-  int most_bytes, processors, each = 0;
-  check(cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  int processors, each = 0;
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-  if (shared_bytes <= most_bytes) {
+  if (shared_bytes <= traits_of(device).shared_bytes) {
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, threads, shared_bytes));
   }

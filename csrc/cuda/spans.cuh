@@ -34,6 +34,17 @@ struct Packed {
   }
 };
 
+// Before CUDA 12.2, __ldg takes a bfloat16 only on Ampere.
+template <class E>
+__device__ E load(const E* from) {
+  if constexpr (sizeof(E) == 2) {
+    const uint16_t bits = __ldg(reinterpret_cast<const uint16_t*>(from));
+    return reinterpret_cast<const E&>(bits);
+  } else {
+    return __ldg(from);
+  }
+}
+
 // A line with fewer lanes would move parts of a sector.
 constexpr int kLeastLine = 8;
 
@@ -69,7 +80,7 @@ class Spread {
     const int step = gap_ * stride;
 #pragma unroll
     for (int v = 0; v < V; ++v, from = Lane<E, 1>::pinned(from + step)) {
-      if (has(v)) pack.at[v] = __ldg(from);
+      if (has(v)) pack.at[v] = load(from);
     }
     return pack;
   }

@@ -19,7 +19,7 @@ from gnnlayers._backend.core import MOST_ROWS
 from gnnlayers._backend.edits import reshaped_result, shape_only, snapshot
 from gnnlayers._backend.fallback import FallbackError, FallbackWarning, fall_back, strict, unasked
 from gnnlayers._backend.fused import FusedPrimitive
-from gnnlayers._backend.modules import describe_builds, why_unserved
+from gnnlayers._backend.modules import SERVED, describe_builds, outruns_torchs_product, why_unserved
 from gnnlayers._backend.primitive import ByName, Needs, Primitive, primitive, runs_direct
 from gnnlayers._backend.schema import OptTensor
 from gnnlayers._backend.tensors import (
@@ -33,4 +33,5 @@ from gnnlayers._backend.tensors import (
     unwrapped,
     wants_gradient,
     why_redefined,
+    why_without_kernels,
 )

@@ -55,7 +55,7 @@ def as_index(
 
 
 def as_count(name: str, value: Any) -> Any:
-    if not isinstance(value, int | torch.SymInt) and not modes.is_jit_traced():
+    if not isinstance(value, (int, torch.SymInt)) and not modes.is_jit_traced():
         try:
             value = operator.index(value)
         except TypeError:

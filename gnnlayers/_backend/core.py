@@ -60,6 +60,11 @@ def work_length(rows: int, edges: int, fine: bool = False) -> int:
     return 4 * (rows + 2 * ((edges + chunk - 1) // chunk))
 
 
+def capability(device: int) -> int:
+    """That a GPU's kernels are chosen by, as 86 for 8.6."""
+    return module_for("cuda").capability(device)
+
+
 def reports() -> Tensor:
     """The host memory in which every GPU says what its `build_csr` has found."""
     if not _pinned:

@@ -40,6 +40,9 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_trace = torch._C._get_tracing_state
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _functorch = torch._C._functorch
+_fp32_precision: Any = getattr(torch._C, "_get_fp32_precision_getter", None) or (
+    lambda *_: "tf32" if torch._C._get_cublas_allow_tf32() else "ieee"  # in torch 2.8
+)
 _WORLD = getattr(getattr(torch.distributed, "distributed_c10d", None), "_world", None)
 _module = torch.nn.modules.module
 _hooks_of = operator.itemgetter(
@@ -194,15 +197,12 @@ def read(tensor: Tensor) -> list[int]:
 
 
 def allows_tf32(like: Tensor) -> bool:
-    precision = torch._C._get_fp32_precision_getter
-    return like.dtype is torch.float32 and precision("cuda", "matmul") == "tf32"
+    return like.dtype is torch.float32 and _fp32_precision("cuda", "matmul") == "tf32"
 
 
 def precision() -> tuple[Any, ...]:
     """The settings by which torch's ops choose between kernels whose results differ."""
-    return torch._C._get_fp32_precision_getter(
-        "cuda", "matmul"
-    ), torch._C._get_deterministic_algorithms()
+    return _fp32_precision("cuda", "matmul"), torch._C._get_deterministic_algorithms()
 
 
 def direct_apply(function: Any) -> Any:

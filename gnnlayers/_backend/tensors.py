@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gnnlayers._backend import modes
 from gnnlayers._backend.modes import PLAIN, has_storage, is_lazy_zero
+from gnnlayers._backend.modules import why_unserved
 
 # Numbered as the core's DType is.
 FLOATS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
@@ -64,6 +65,13 @@ def why_redefined(value: Any) -> str | None:
     if kind in modes.PLAIN_OR_TRACED or not isinstance(value, Tensor) or not _overrides_ops(kind):
         return None
     return f"{kind.__name__} redefines torch's ops"
+
+
+def why_without_kernels(value: Any) -> str | None:
+    """Why a layer that gets this input is served best by PyG's own code; None for no tensor."""
+    if (reason := modes.why_only_torch() or why_redefined(value)) is not None:
+        return reason
+    return why_unserved(value.device) if isinstance(value, Tensor) and not value.is_meta else None
 
 
 def has_unusual_parameter(module: torch.nn.Module) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from gnnlayers._backend import fall_back, modes
+from gnnlayers._backend import fall_back, modes, why_unserved
 from gnnlayers._capture.arguments import Arguments, History
 from gnnlayers._capture.dispatch import leaves, memory_of
 from gnnlayers._capture.inputs import Inputs
@@ -125,6 +125,8 @@ class CapturedStep:
 
         if modes.is_distributed():
             self._refuse("is distributed, and a trace would put its processes out of step")
+        elif self._device is not None and (reason := why_unserved(self._device)):
+            self._refuse(f"needs the kernels, but {reason}")
         elif self._new_keys >= _MOST_NEW_KEYS:
             self._warn("has new numbers or objects among its arguments each time; pass tensors")
         elif history is not None and self._credit < 1:

@@ -80,7 +80,7 @@ FUNCTIONS = {
     "div": Function(torch.div, "{0} / {1}", lambda g, y, a, b: (g / b, -g * (y / b))),
     "pow": Function(torch.pow, "pow({0}, {1})", _of_power),
     "neg": Function(torch.neg, "-{0}", lambda g, y, x: (-g,)),
-    "exp": Function(torch.exp, "exp({0})", lambda g, y, x: (g * y,)),
+    "exp": Function(torch.exp, "quick_exp({0})", lambda g, y, x: (g * y,)),
     "expm1": Function(torch.expm1, "expm1({0})", lambda g, y, x: (g * (y + 1),)),
     "log": Function(torch.log, "log({0})", lambda g, y, x: (g / x,)),
     "log1p": Function(torch.log1p, "log1p({0})", lambda g, y, x: (g / (x + 1),)),
@@ -89,13 +89,13 @@ FUNCTIONS = {
     "sin": Function(torch.sin, "sin({0})", lambda g, y, x: (g * call("cos", x),)),
     "cos": Function(torch.cos, "cos({0})", lambda g, y, x: (-g * call("sin", x),)),
     "tanh": Function(torch.tanh, "tanh({0})", lambda g, y, x: (g * (ONE - y * y),)),
-    "sigmoid": Function(torch.sigmoid, "1 / (1 + exp(-{0}))", lambda g, y, x: (g * (ONE - y) * y,)),
+    "sigmoid": Function(torch.sigmoid, "sigmoid({0})", lambda g, y, x: (g * (ONE - y) * y,)),
     "erf": Function(
         torch.erf, "erf({0})", lambda g, y, x: (g * call("exp", -(x * x)) * (2 / math.pi**0.5),)
     ),
     "softplus": Function(
         torch.nn.functional.softplus,
-        "{0} > 20 ? {0} : log1p(exp({0}))",
+        "softplus({0})",
         lambda g, y, x: (where(call("gt", x, 20), g, g * call("sigmoid", x)),),
     ),
     "abs": Function(torch.abs, "fabs({0})", lambda g, y, x: (g * call("sign", x),)),

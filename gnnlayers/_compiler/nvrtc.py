@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from importlib import metadata
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gnnlayers._backend import modes
+from gnnlayers._backend import core, modes
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the headers inside the package, a checkout beside it.
@@ -37,6 +38,8 @@ class CompileError(RuntimeError):
 @functools.cache
 def _nvrtc() -> Any:
     major = (torch.version.cuda or "").partition(".")[0]
+    if sys.platform == "win32":  # where torch has loaded its own copy
+        return ctypes.CDLL(f"nvrtc64_{major}0_0.dll")
     for package in (f"nvidia-cuda-nvrtc-cu{major}", "nvidia-cuda-nvrtc"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             paths = {
@@ -58,22 +61,22 @@ def _strings(values: Sequence[str | bytes]) -> Any:
     )
 
 
-def _compile(source: str, flags: list[str]) -> bytes:
+def _compile(source: str, flags: list[str], kind: str) -> bytes:
     nvrtc, program, headers = _nvrtc(), ctypes.c_void_p(), _headers()
     given = len(headers), _strings([*headers.values()]), _strings([*headers])
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"generated.cu", *given)
 
-    def result(kind: str) -> bytes:
+    def result(part: str) -> bytes:
         size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
         buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
+        getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
         return buffer.raw
 
     try:
         if nvrtc.nvrtcCompileProgram(program, len(flags), _strings(flags)):
             raise CompileError(result("ProgramLog").decode(errors="replace"))
-        return result("CUBIN")
+        return result(kind)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -84,29 +87,42 @@ def _folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gnnlayers").expanduser()
 
 
-def binary(source: str, architecture: int) -> bytes:
+def _architectures() -> list[int]:
+    count = ctypes.c_int()
+    _nvrtc().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    _nvrtc().nvrtcGetSupportedArchs(known := (ctypes.c_int * count.value)())
+    return [*known]
+
+
+def target_of(capability: int, at_most: int) -> tuple[int, bool]:
+    """What to compile for, and whether as PTX, as for a GPU that is newer than NVRTC."""
+    architecture = max((known for known in _architectures() if known <= at_most), default=at_most)
+    return architecture, architecture != capability
+
+
+def binary(source: str, architecture: int, as_ptx: bool = False) -> bytes:
     """An entry begins with its digest and appears by a rename, so processes need no lock, and a
     damaged one is made again. Without a folder to write in, each process compiles for itself."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     _nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    flags = [*_FLAGS, f"-arch=sm_{architecture}"]
+    flags = [*_FLAGS, f"-arch={'compute' if as_ptx else 'sm'}_{architecture}"]
     name = hashlib.sha256(repr((source, flags, _headers(), major.value, minor.value)).encode())
     with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home
         entry = (_folder() / name.hexdigest()).read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
-    cubin = _compile(source, flags)
+    code = _compile(source, flags, "PTX" if as_ptx else "CUBIN")
     with contextlib.suppress(OSError, RuntimeError):
         _folder().mkdir(parents=True, exist_ok=True, mode=0o700)
         with tempfile.NamedTemporaryFile(dir=_folder(), suffix=".part", delete=False) as file:
-            file.write(hashlib.sha256(cubin).digest() + cubin)
+            file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, _folder() / name.hexdigest())
-    return cubin
+    return code
 
 
 @functools.cache
 def _driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _check(status: int, error: type[Exception] = RuntimeError) -> None:
@@ -130,10 +146,9 @@ def _loaded(source: str, device: int) -> Any:
     """The module, or why there is none, so that a failure too takes its time only once."""
     major, minor = torch.cuda.get_device_capability(device)
     try:
-        module = ctypes.c_void_p()
+        module, target = ctypes.c_void_p(), target_of(10 * major + minor, core.capability(device))
         _check(
-            _driver().cuModuleLoadData(ctypes.byref(module), binary(source, 10 * major + minor)),
-            CompileError,
+            _driver().cuModuleLoadData(ctypes.byref(module), binary(source, *target)), CompileError
         )
     except (CompileError, OSError, KeyError) as error:
         return str(error)

@@ -66,6 +66,9 @@ class _Adopt(torch.autograd.Function):
         return None, grad
 
 
+_adopt = modes.direct_apply(_Adopt)
+
+
 def _total(trace: Trace, src: Tensor, role: int, reduce: str) -> Tensor:
     is_count = src is trace.ones and src.dim() == 1 and reduce == "sum" and not src.requires_grad
     if is_count and modes.is_eager():
@@ -99,9 +102,7 @@ def _scatter(
     total = total.movedim(0, dim) if dim else total
     if trace.zeros.pop(id(out), None) is not None:
         adopts = reduce == "sum" and total.is_contiguous() and modes.is_eager()
-        return (
-            total if not call.in_place else _Adopt.apply(out, total) if adopts else out.copy_(total)
-        )
+        return total if not call.in_place else _adopt(out, total) if adopts else out.copy_(total)
     if not replaces:
         return out.add_(total) if call.in_place else out + total
     has_edges = edges.csr_by(role).rowptr.diff() > 0

@@ -17,7 +17,9 @@ from gnnlayers._primitives import MANY_ROWS
 
 
 def is_tall(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 1 and max(value.shape[:2]) >= MANY_ROWS
+    return (
+        isinstance(value, Tensor) and len(shape := value.shape) > 1 and max(shape[:2]) >= MANY_ROWS
+    )
 
 
 class _Slice(NamedTuple):
@@ -34,7 +36,18 @@ def _slice_of(whole: Any, index: Any, view: Tensor) -> _Slice | None:
     return _Slice(view, whole, index, view.grad_fn) if is_basic and is_tracked else None
 
 
+def tower_of(index: Any) -> int | None:
+    """The k of `x[:, k]`."""
+    match index:
+        case tuple([slice(start=None, stop=None, step=None), int(tower)]):
+            return tower
+    return None
+
+
 def _assembled(shape: torch.Size, terms: list[Term], _: Sequence[Tensor]) -> list[Tensor]:
+    towers = {tower_of(term.key): term.grad for term in terms}
+    if len(terms) == shape[1] and towers.keys() == {*range(shape[1])}:
+        return [torch.stack([towers[k] for k in range(shape[1])], 1)]
     out = terms[0].grad.new_zeros(shape)
     for term in terms:
         out[term.key].add_(term.grad)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import TensorWeakRef
 
 from gnnlayers._backend import are_readable, modes, why_unserved
 from gnnlayers._compiler.dense import FASTER
@@ -134,7 +135,7 @@ class Trace(TorchFunctionMode):
     def __init__(self, edge_index: Tensor) -> None:
         super().__init__()
         self.edges, self._tracks = Edges(edge_index), torch.is_grad_enabled()
-        self._made: list[weakref.ref[Lazy]] = []
+        self._made: list[Any] = []  # weakly; a plain weak reference to a tensor can crash torch 2.8
         self.zeros: dict[int, Tensor] = {}  # by their ids; new, and as yet seen by no function
         self.ones: Tensor | None = None  # if the last function made them, after such zeros
         self.towers: dict[tuple[int, int], Any] = {}  # tensors and their parts, by id and version
@@ -168,7 +169,7 @@ class Trace(TorchFunctionMode):
 
     def lazy(self, expression: Expression) -> Lazy:
         lazy = Lazy.of(self.edges, expression)
-        self._made.append(weakref.ref(lazy))
+        self._made.append(TensorWeakRef(lazy))
         return lazy
 
     def view(self, base: Lazy, expression: Expression, make: Callable[[Tensor], Tensor]) -> Lazy:

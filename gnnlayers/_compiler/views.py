@@ -12,6 +12,7 @@ from gnnlayers._compiler.expression import Expression, Joined, Leaf, Pointwise, 
 from gnnlayers._compiler.formula import input_of, substituted
 from gnnlayers._compiler.lazy import Lazy
 from gnnlayers._compiler.rules import is_plain, without_edges
+from gnnlayers._compiler.tall import tower_of
 from gnnlayers._compiler.trace import Call, Trace, rule
 from gnnlayers.graph import EDGE
 
@@ -58,12 +59,12 @@ def _pick(call: Call, number: int, tensor: Tensor) -> Tensor:
 
 def _leafs_views(trace: Trace, call: Call, data: Tensor) -> list[Tensor]:
     """Towers that each take `x[:, k]` share an `unbind`, and so write the whole gradient once."""
-    match call.args[1:]:
-        case [tuple([slice(), int(tower)])] if wants_gradient(data) and modes.is_eager():
-            if (key := (id(data), data._version)) not in trace.towers:
-                trace.towers[key] = data, data.unbind(1)
-            return [trace.towers[key][1][tower]]
-    return _views(call, data)
+    tower = tower_of(call.args[1]) if call.name == "__getitem__" else None
+    if tower is None or not (wants_gradient(data) and modes.is_eager()):
+        return _views(call, data)
+    if (key := (id(data), data._version)) not in trace.towers:
+        trace.towers[key] = data, data.unbind(1)
+    return [trace.towers[key][1][tower]]
 
 
 def _sliced(

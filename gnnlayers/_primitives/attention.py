@@ -122,7 +122,9 @@ def _fused(call: Attention, width: int, keys: int) -> Tensor:
     operands, heads, score = call.operands, call.heads, call.score
     value, source, _, edge, att, att_target, _ = operands
     if value.is_cpu and value.dtype.itemsize == 2:  # widened once, and not for each edge
-        operands = Operands(value.float(), *[t if t is None else t.float() for t in operands[1:]])
+        operands = Operands(
+            value.float(), *[t if t is None else t.float() for t in [*operands][1:]]
+        )
 
     # A lane holds four or eight columns, and zeros change no score.
     widest, has_rows = max(width, keys), score != "additive" and edge is not None

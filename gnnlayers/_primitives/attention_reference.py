@@ -37,12 +37,12 @@ class Operands(NamedTuple):
 
     def by_head(self, score: str, heads: int) -> "Operands":
         """With rows of three axes."""
-        count = 1 if score == "additive" else 4
+        count, given = 1 if score == "additive" else 4, [*self]  # torch 2.8 compiles no self[:1]
         rows = [
             t if t is None or t.dim() == 3 else t.reshape(t.shape[0], heads, t.shape[1] // heads)
-            for t in self[:count]
+            for t in given[:count]
         ]
-        return Operands(*rows, *self[count:])
+        return Operands(*rows, *given[count:])
 
 
 def _plus(rows: Tensor, other: Tensor | None, by: int = EDGE) -> Message:

@@ -9,7 +9,7 @@ _WORD = 2**32 - 1
 
 
 def check_rate(dropout: Any) -> None:
-    if not isinstance(dropout, int | float) or not 0 <= dropout <= 1:
+    if not isinstance(dropout, (int, float)) or not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be a number in [0, 1], got {dropout!r}")
 
 

@@ -12,13 +12,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import ByName, Needs, Primitive, core, modes, primitive, runs_direct
+from gnnlayers._backend import (
+    ByName,
+    Needs,
+    Primitive,
+    core,
+    modes,
+    outruns_torchs_product,
+    primitive,
+    runs_direct,
+)
 from gnnlayers._primitives.matmul_reference import Tiles, add_rows, take_rows
 from gnnlayers._primitives.message import Epilogue, Message, Operand
 from gnnlayers._primitives.spmm import SpMM
 from gnnlayers.graph import CSR, EDGE, TARGET
 
-MANY_ROWS, _NARROW, _LEAST_ON_CPU = 1 << 14, 256, 16
+MANY_ROWS = 1 << 14
+_WIDTHS = {True: (16, 256), False: (0, 512)}  # the least and the most, by whether it is on a CPU
 
 
 class Rows(NamedTuple):
@@ -268,9 +278,9 @@ def suits_segment_matmul(x: Tensor, *weights: Tensor) -> bool:
     """Of many narrow float32 rows, torch's product loses time to page faults on the CPU, and on a
     GPU to its bias gradient and to leaving the tensor cores idle."""
     # A dynamic size counts as many, so that no guard recompiles.
-    if x.dim() != 2 or (x.shape[0] < MANY_ROWS) is True:
+    if x.dim() != 2 or (x.shape[0] < MANY_ROWS) is True or not outruns_torchs_product(x.device):
         return False
-    least = _LEAST_ON_CPU if x.is_cpu else 0
+    least, most = _WIDTHS[x.is_cpu]
     return not modes.any_autocast() and all(
-        x.dtype == w.dtype == torch.float32 and least <= max(w.shape) <= _NARROW for w in weights
+        x.dtype == w.dtype == torch.float32 and least <= max(w.shape) <= most for w in weights
     )

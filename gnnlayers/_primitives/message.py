@@ -45,7 +45,9 @@ class Message(NamedTuple):
     weight: Operand = ABSENT
 
     def swapped(self, role: int) -> "Message":
-        operands = [op if op.by == EDGE else op.swapped(role) for op in self[1:]]
+        operands = [
+            op if op.by == EDGE else op.swapped(role) for op in (self.lhs, self.rhs, self.weight)
+        ]
         return Message(self.combine, *operands)
 
 

@@ -1,7 +1,8 @@
 """Relational SpMM, whose message is `weight[e] * combine(input[b, source], relation[b, type])`.
 
 With a boundary, which is one more message for each target, the result is the input followed by the
-aggregate: for PNA, by the mean, the max, the min and the deviation.
+aggregate: for PNA, by the mean, the max, the min and the deviation. The targets are then the first
+of the sources.
 """
 
 from collections.abc import Sequence
@@ -93,7 +94,11 @@ class RSpMM(FusedPrimitive):
         input, relation = Operand(self.input, SOURCE), Operand(self.relation, RELATION)
         upstream = Operand(grad, TARGET)
         if "input" in needs:
-            self._launch("backward", SOURCE, _Reads(relation, upstream, input, own), found["input"])
+            addend = own if self.input.shape[1] == self.adj.size(TARGET) else None
+            reads = _Reads(relation, upstream, input, addend)
+            d_input = self._launch("backward", SOURCE, reads, found["input"])
+            if own is not addend:
+                d_input[:, : self.adj.size(TARGET)].add_(own)  # type: ignore[arg-type]
         if "relation" in needs:
             self._launch("backward", RELATION, _Reads(input, upstream, relation), found["relation"])
         if "weight" in needs:

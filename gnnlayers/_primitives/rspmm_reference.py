@@ -62,7 +62,8 @@ def rspmm_reference(call: Any) -> Tensor:
             else:
                 features = [_extreme(aggregate, out, by_row(boundary), degree)]
     features = [feature.transpose(0, 1).to(dtype) for feature in features]
-    return torch.cat(features if boundary is None else [input, *features], -1).contiguous()
+    own = [] if boundary is None else [input[:, : boundary.shape[1]]]
+    return torch.cat([*own, *features], -1).contiguous()
 
 
 def _principal(adj: CSR, message: Message, boundary: Tensor, degree: Tensor) -> list[Tensor]:

@@ -9,6 +9,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gnnlayers._backend import accumulator, modes
 from gnnlayers._primitives.matmul import Factors, Rows, segment_matmul
@@ -50,25 +51,23 @@ def scaled_linear(
     `scalers` [N, 3] stand in for those of `degree`."""
     (batch, nodes, width), outputs = features.shape, weight.shape[0]
     channels, rows = width // 5, features.flatten(0, 1)
-    own = weight[:, :channels].T
+    own = functional.pad(weight[:, :channels].T[None, None], (0, 0, 0, 0, 0, 0, 0, 2))
     scaled = weight[:, channels:].unflatten(1, (channels, 4, 3)).permute(3, 2, 1, 0)
+    three = torch.cat([own, scaled], 1).flatten(1, 2)  # [scaler, width, outputs]; the first is 1
 
     # So many distinct degrees add up to at most the number of edges.
     classes = min(nodes, math.isqrt(2 * edges) + 2) if modes.is_eager() else 0
     if scalers is not None or not 0 < classes * outputs <= batch * nodes:
-        side_by_side = scaled.permute(1, 2, 0, 3).reshape(4 * channels, 3 * outputs)
-        product = segment_matmul(Factors(rows[:, channels:], side_by_side), None)
-        out = segment_matmul(Factors(rows[:, :channels], own, bias), None)
+        biases = None if bias is None else functional.pad(bias, (0, 2 * outputs))
+        product = segment_matmul(Factors(rows, three.transpose(0, 1).flatten(1), biases), None)
         scalers = degree_scalers(degree, rows.dtype) if scalers is None else scalers
         terms = product.view(batch, nodes, 3, outputs) * scalers[:, :, None]
-        return (out + terms.sum(2).flatten(0, 1)).to(rows.dtype)
+        return terms.sum(2).flatten(0, 1).to(rows.dtype)
 
     perm, ptr, shared = cached(
         _by_degree, [degree], edges, classes, batch, rows.dtype, device=rows.device, constant=True
     )
-    padded = torch.nn.functional.pad(own[None, None], (0, 0, 0, 0, 0, 0, 0, 2))
-    three = torch.cat([padded, scaled], 1).flatten(1).to(shared.dtype)
-    matrices = segment_matmul(Factors(shared, three), None)
+    matrices = segment_matmul(Factors(shared, three.flatten(1).to(shared.dtype)), None)
     matrices = matrices.to(rows.dtype).view(classes, width, outputs)
     biases, by_degree = None if bias is None else bias.expand(classes, -1), Rows(perm, len(perm))
     return segment_matmul(Factors(rows, matrices, biases), ptr, by_degree, by_degree)

@@ -70,7 +70,7 @@ def _stamp(tensor: Tensor) -> Hashable | None:
 
 
 def _nbytes(value: Any) -> int:
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return sum(map(_nbytes, value))
     return getattr(value, "nbytes", 0)
 

@@ -256,7 +256,7 @@ class CSR:
     def nbytes(self) -> int:
         sizes, pending = {}, list[Any]([self])
         while pending:
-            if isinstance(item := pending.pop(), tuple | list):
+            if isinstance(item := pending.pop(), (tuple, list)):
                 pending += item
             elif isinstance(item, CSR):
                 pending += [item.mask, *item.indices.values(), *item.parts.values()]

@@ -116,7 +116,7 @@ class Graph:
     ) -> None:
         if size is None and hasattr(edge_index, "sparse_size"):
             size = edge_index.sparse_size()
-        ends = size if isinstance(size, tuple | list) else (size, size)
+        ends = size if isinstance(size, (tuple, list)) else (size, size)
         if len(ends) != 2:
             raise ValueError(f"size must be a number or (sources, targets), got {size}")
         edge_index = as_index("edge_index", edge_index, (2, None))

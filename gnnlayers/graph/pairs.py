@@ -40,6 +40,8 @@ def find_pairs(
     before_all = keys.new_full((1,), -1)
     numbers = (keys.diff(prepend=before_all) > 0).cumsum(0, dtype=torch.int32)
     count: Any = numbers[-1].item() if readable and edges else edges
+    if isinstance(count, torch.SymInt):
+        torch._check(count >= 0)  # which torch 2.8 does not infer
     row = (numbers - 1).masked_fill(keys < 0, -1)
     rowptr, work, ticket, _ = CSR.of_index(row, count, is_sorted=True).arrays
     by_pair = CSR.of_index(torch.empty_like(row).scatter(0, perm.long(), row), count)

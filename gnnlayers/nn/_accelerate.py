@@ -34,7 +34,7 @@ def _why_left(module: torch.nn.Module) -> str | None:
         return "it is scripted" if known else None
     if type(module) in _OURS:
         return "its forward is replaced" if "forward" in vars(module) else None
-    if isinstance(module, DropIn | Traced):
+    if isinstance(module, (DropIn, Traced)):
         return None
     parent = next((base for base in type(module).__mro__ if base in _OURS), None)
     if parent is None and not isinstance(module, MessagePassing):
@@ -70,7 +70,7 @@ def accelerate(model: Model) -> Model:
                 _log.warning("converted %s (%s), but it runs PyG's code: %s", name, kind, reason)
             else:
                 _log.info("converted %s (%s)", name, kind)
-        elif isinstance(module, MessagePassing) and not isinstance(module, DropIn | Traced):
+        elif isinstance(module, MessagePassing) and not isinstance(module, (DropIn, Traced)):
             module.__class__ = traced(module.__class__)
             _log.info("took over the messages of %s (%s)", name, kind)
         elif can_fuse(module):

@@ -10,8 +10,7 @@ from gnnlayers._backend import (
     check_index,
     check_tensor,
     fall_back,
-    modes,
-    why_redefined,
+    why_without_kernels,
 )
 from gnnlayers.graph import CSR, groups_of, index_csr
 
@@ -22,7 +21,7 @@ def suits_kernels(who: str, x: Any, batch: Any) -> bool:
         return False
     check_tensor("x", x)
     reason = None if x.dtype in FLOATS else f"x is {x.dtype}, not floating-point"
-    if (reason := reason or modes.why_only_torch() or why_redefined(x)) is not None:
+    if (reason := reason or why_without_kernels(x)) is not None:
         fall_back(who, reason)
     return reason is None
 

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,11 +24,16 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS, fuse_conversion
 LEAST_ELEMENTS = {False: 1 << 23, True: 1 << 26}
 
 
-def _width(value: Any) -> int:
-    if isinstance(value, tuple | list):
-        return max(map(_width, value), default=1)
-    is_rows = isinstance(value, Tensor) and value.is_floating_point() and value.dim()
-    return math.prod(value.shape[1:]) if is_rows else 1
+def _width(values: Iterable[Any]) -> int:
+    """Of the widest rows of floats."""
+    widest = 1
+    for value in values:
+        if isinstance(value, Tensor):
+            width = math.prod(value.shape[1:]) if value.dtype.is_floating_point else 1
+        else:
+            width = _width(value) if isinstance(value, (tuple, list)) else 1
+        widest = width if width > widest else widest
+    return widest
 
 
 @functools.cache
@@ -52,12 +57,11 @@ def _why_watched(layer: Any) -> str | None:
     return "its code takes or hooks a gradient" if _watches_gradients(layer._stock) else None
 
 
-def _why_untraced(layer: Any, edge_index: Any, given: list[Any]) -> str | None:
-    """Why a call is left to PyG's gather and scatter."""
-    is_sized = isinstance(edge_index, Tensor) and edge_index.dim() and modes.is_eager()
-    if is_sized and edge_index.shape[-1] * _width(given) < LEAST_ELEMENTS[edge_index.is_cuda]:
-        return "the graph is too small to gain"
-    return _why_watched(layer) or why_untraceable(edge_index)
+def _is_small(edge_index: Any, given: Iterable[Any]) -> bool:
+    is_sized = isinstance(edge_index, Tensor) and edge_index.ndim and modes.is_eager()
+    return bool(
+        is_sized and edge_index.shape[-1] * _width(given) < LEAST_ELEMENTS[edge_index.is_cuda]
+    )
 
 
 def _driver(stock: type, name: str) -> Callable[..., Any]:
@@ -67,8 +71,11 @@ def _driver(stock: type, name: str) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return own(self, *args, **kwargs)
         edge_index: Any = args[0] if args else kwargs.get("edge_index")
+        if _is_small(edge_index, (*args[1:], *kwargs.values())):
+            note_untraced("the graph is too small to gain")
+            return own(self, *args, **kwargs)
         with TallOps.paused():
-            if (reason := _why_untraced(self, edge_index, [*args[1:], *kwargs.values()])) is None:
+            if (reason := _why_watched(self) or why_untraceable(edge_index)) is None:
                 with unasked():
                     return Trace(edge_index).run(lambda: own(self, *args, **kwargs))
         note_untraced(reason)

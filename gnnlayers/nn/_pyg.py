@@ -17,7 +17,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, aggr
 from torch_geometric.nn.to_hetero_transformer import ToHeteroTransformer
 
-from gnnlayers._backend import fall_back, has_unusual_parameter, modes, why_redefined
+from gnnlayers._backend import SERVED, fall_back, has_unusual_parameter, modes, why_without_kernels
 
 _PYG = "torch_geometric."
 HOOKS = [
@@ -128,7 +128,7 @@ def change_class(module: Any, kind: type) -> None:
 class DropIn:
     """Goes before a PyG module in a layer's bases."""
 
-    _stock: Any  # the PyG class that the layer stands in for
+    _stock: ClassVar[Any]  # the PyG class that the layer stands in for
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -233,7 +233,8 @@ class FusedConv(DropIn):
     flow: str
     node_dim: int
     _takes_ids_and_explainers: ClassVar[bool] = False
-    _fused_steps: Any  # each step's name, and the method of PyG's that the kernels stand in for
+    # Each step's name, and the method of PyG's that the kernels stand in for.
+    _fused_steps: ClassVar[Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -319,8 +320,8 @@ class FusedConv(DropIn):
             reason = "aggr_module has a hook, or all modules do"
         elif self._parameters and has_unusual_parameter(self):
             reason = "a parameter is sparse, or of a subclass that redefines torch's ops"
-        elif not eager or type(x) is not Tensor:
-            reason = modes.why_only_torch() or why_redefined(x)
+        elif not eager or type(x) is not Tensor or x.device not in SERVED:
+            reason = why_without_kernels(x)
         if reason is None:
             return plan
         if self._is_beyond_pyg(plan, x, edge_index) or any(e is not None for e in extras.values()):

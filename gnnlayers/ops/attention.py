@@ -19,7 +19,7 @@ def _widened(name: str, value: Any, shape: tuple[int | None, ...], like: Tensor)
 
 
 def _check_number(name: str, value: Any) -> None:
-    if not isinstance(value, int | float):
+    if not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gnnlayers import Graph, nn
+from gnnlayers._backend import core
 from gnnlayers.ops import grouped_matmul, segment_matmul
 
 from support import (
@@ -40,13 +41,29 @@ def test_twenty_runs_on_hubs_are_bitwise_equal(device, aggr):
 def test_float32_follows_the_tf32_setting_at_each_call():
     x = torch.full((64, 64), 1 + 2**-12, device="cuda")
     identity, matmul = torch.eye(64, device="cuda")[None], torch.backends.cuda.matmul
-    before = matmul.allow_tf32
+    before, rounded = matmul.allow_tf32, 1 if core.capability(0) >= 80 else 1 + 2**-12
     try:
-        for allowed, expected in ((True, 1), (False, 1 + 2**-12)):
+        for allowed, expected in ((True, rounded), (False, 1 + 2**-12)):
             matmul.allow_tf32 = allowed
             assert segment_matmul(x, ptr_of([64]), identity).unique().tolist() == [expected]
     finally:
         matmul.allow_tf32 = before
+
+
+@needs_cuda
+def test_a_lower_capability_gets_a_plain_float32_product(tmp_path):
+    code = """
+        import torch
+        from gnnlayers._backend import outruns_torchs_product
+        from gnnlayers.ops import grouped_matmul
+
+        x = torch.randn(300, 128, device="cuda")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as found:
+            torch.testing.assert_close(grouped_matmul([x], [x[:128] / 99])[0], x @ x[:128] / 99)
+        names = [event.name for event in found.events() if "product_kernel" in event.name]
+        print(["Math)3" in name for name in names], outruns_torchs_product(x.device))
+    """
+    assert run_python(code, tmp_path, GNNLAYERS_CUDA_CAPABILITY="86") == "[True] False"
 
 
 @needs_cuda

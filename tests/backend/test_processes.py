@@ -1,4 +1,4 @@
-"""Importing, instruction sets, missing modules, threads and forks."""
+"""Importing, instruction sets, threads and forks."""
 
 import subprocess
 import sys
@@ -31,12 +31,45 @@ def test_the_core_links_no_torch():
     assert b"libc10" not in contents
 
 
+def test_the_core_brings_no_openmp_runtime_and_runs_on_torchs():
+    contents = Path(modules.module_for("cpu").__file__).read_bytes()
+    assert not any(name in contents for name in (b"libgomp", b"libomp", b"libiomp"))
+    assert ("torch's threads" in _info.report()) == (sys.platform != "win32")
+
+
+def test_without_an_openmp_runtime_the_core_starts_threads_of_its_own(tmp_path):
+    code = """
+        import torch, gnnlayers.ops
+        from gnnlayers._backend import modules
+
+        modules._torchs_openmp = lambda: None
+        torch.set_num_threads(3)
+        keys = torch.randint(1000, (400_000,))
+        with gnnlayers.strict():
+            print(torch.equal(gnnlayers.ops.index_sort(keys)[1], keys.argsort(stable=True)))
+    """
+    assert run_python(code, tmp_path) == "True"
+
+
 def test_info_names_versions_and_devices():
     report = _info.report()
     assert metadata.version("gnnlayers") == gnnlayers.__version__
     for expected in (torch.__version__, modules.module_for("cpu").instruction_set(), "CUDA build"):
         assert expected in report
     assert report.count("compiled kernels") == 1 + torch.cuda.device_count()
+
+
+@pytest.mark.parametrize(
+    ("cuda", "visible", "cure"),
+    [(None, "0", "install a build"), ("12.8", "", "unset it"), ("12.8", "0", "for CUDA 12.8")],
+)
+def test_info_names_the_cure_for_a_missing_gpu(cuda, visible, cure, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert cure in _info.report()
 
 
 @pytest.mark.parametrize("limit", ["baseline", "avx2"])
@@ -53,27 +86,8 @@ def test_the_narrower_instruction_sets_pass_the_kernel_tests(limit, monkeypatch)
         chosen,
         *(Path(__file__).parents[1] / folder for folder in ("primitives", "ops")),
     ]
-    done = subprocess.run([command[0], "-P", *command[1:]], capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
     assert done.returncode == 0, done.stdout
-
-
-def test_without_the_module_the_reference_runs_and_warns_once(tmp_path):
-    code = """
-        import sys, warnings, torch
-        sys.modules["gnnlayers._backend._cpu"] = None
-        from gnnlayers.ops import gather_mm
-
-        def run():
-            return gather_mm(torch.ones(2, 3), torch.ones(2, 3, 1), idx_b=torch.tensor([1, 0]))
-
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            outs = [run().tolist(), torch.compile(run, fullgraph=True, backend="eager")().tolist()]
-        messages = [str(warning.message) for warning in caught]
-        print(outs, [message.split("; ")[1] for message in messages if "gnnlayers" in message])
-    """
-    expected = "[[[3.0], [3.0]], [[3.0], [3.0]]] ['reinstall gnnlayers with a C++ compiler']"
-    assert run_python(code, tmp_path) == expected
 
 
 def test_strict_holds_for_its_own_thread_and_context():

@@ -30,7 +30,7 @@ def folder(monkeypatch, tmp_path, _traced_at_any_size):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize(("shape", "architecture"), [((3, 20), 80), ((1, 131), 90)])
+@pytest.mark.parametrize(("shape", "architecture"), [((3, 20), 75), ((1, 131), 90)])
 def test_every_function_role_and_type_compiles(shape, architecture, dtype):
     wide, roles = (
         torch.promote_types(dtype, torch.float32),
@@ -46,6 +46,14 @@ def test_every_function_role_and_type_compiles(shape, architecture, dtype):
     text = to_text(Program(roles, tuple(Output(formula, *end) for end in ends), wide))
     (only,) = codegen.passes(text, operands, shape, 1 << 25)
     assert nvrtc.binary(only.source, architecture).startswith(ELF)
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_the_ptx_of_the_newest_that_it_does():
+    assert nvrtc.target_of(86, at_most=86) == (86, False)
+    assert nvrtc.target_of(90, at_most=75) == (75, True)
+    newest, as_ptx = nvrtc.target_of(990, at_most=990)
+    assert as_ptx
+    assert f".target sm_{newest}".encode() in nvrtc.binary(SOURCE_TEXT, newest, as_ptx)
 
 
 def test_a_layers_forward_and_backward_compile(monkeypatch):

@@ -16,6 +16,7 @@ from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.utils import scatter
 
 import gnnlayers
+from gnnlayers._backend import outruns_torchs_product
 from gnnlayers._compiler import Route, noting
 
 from support import native_calls, peak_bytes
@@ -187,7 +188,7 @@ def test_copies_pickles_and_restore(tmp_path):
     torch.save((layer, given, stock(*given)), tmp_path / "layer.pt")
     code = "import sys, torch; f, x, y = torch.load(sys.argv[1], weights_only=False)"
     code += "; assert torch.allclose(f(*x), y)"
-    subprocess.run([sys.executable, "-Pc", code, tmp_path / "layer.pt"], check=True)
+    subprocess.run([sys.executable, "-c", code, "layer.pt"], cwd=tmp_path, check=True)
     assert type(gnnlayers.restore(layer)) is pyg.ResGatedGraphConv
     assert b"gnnlayers" not in pickle.dumps(layer)
 
@@ -285,7 +286,7 @@ def test_tall_linear_maps_and_norms_agree(device):
     out = gnnlayers.accelerate(copy.deepcopy(layer).to(device))(given[0], given[1].to(device))
     assert [type(out.grad_fn).__name__, type(out.grad_fn.next_functions[0][0]).__name__] == [
         "LayerNormBackward",
-        "SegmentMatmulBackward",
+        "SegmentMatmulBackward" if outruns_torchs_product(out.device) else "AddmmBackward0",
     ]
     assert_follows_pyg(layer.to(device), (given[0], given[1].to(device)), tolerance=1e-4)
 
@@ -381,11 +382,12 @@ def test_a_maps_input_is_computed_again(device, aggr):
 
 
 def test_a_tall_maps_input_is_computed_again(device):
-    layer = Layer(lambda s, i, j, e, _: s.lin((i - j).tanh()).sin(), width=16).float().to(device)
+    # The hub's sum would be so large that its rounding moved the loss's gradient.
+    layer = Layer(lambda s, i, j, e, _: s.lin((i - j).tanh()).sin(), "mean", 16).float().to(device)
     x, edge_index, e = arguments(device, 16, torch.float32)
     with native_calls() as calls:
         assert_follows_pyg(layer, (x, edge_index.repeat(1, 24), e), tolerance=1e-4)
-    assert "weight_gradient" in calls
+    assert ("weight_gradient" in calls) == outruns_torchs_product(x.device)
 
 
 class Towers(Difference):
@@ -401,6 +403,18 @@ class Towers(Difference):
                 part *= 2
             found.append(self.lin(part.clone() if self.edits else part))
         return torch.cat([*found, self.lin(out[..., -1, :]), self.lin(out[:, 0].sin())], 1)
+
+
+class WholeTowers(Towers):
+    def forward(self, x, edge_index):
+        out = Difference.forward(self, x, edge_index)
+        return torch.cat([self.lin(out[:, k]) for k in (2, 0, 1)], 1)
+
+
+def test_towers_in_any_order_get_their_own_gradients(device, monkeypatch):
+    monkeypatch.setattr("gnnlayers._compiler.tall.MANY_ROWS", NODES)
+    given = leaf(NODES, 3, 4, device=device), edges_with_a_hub(device)
+    assert_follows_pyg(WholeTowers(False).to(device), given, order=2)
 
 
 @pytest.mark.parametrize("edits", [False, True])

@@ -7,6 +7,7 @@ from torch_geometric.utils import degree, scatter
 
 import gnnlayers
 from gnnlayers._compiler import primitive
+from gnnlayers.ops import propagate
 
 from support import native_calls
 from tracing import NODES, Layer, arguments, assert_follows_pyg
@@ -71,3 +72,16 @@ def test_a_tall_normalize_has_torchs_derivatives(device, monkeypatch, eps):
         given[0][5] = 0
     assert_follows_pyg(layer, given)
     assert "_NormalizeBackward" in ops_of(layer, given)
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.sigmoid, F.softplus])
+def test_a_quick_function_errs_like_a_rounding_of_its_argument(device, function):
+    ends = torch.tensor([torch.inf, -torch.inf, torch.nan, 0, 200, -200, 1e-9, -1e-9])
+    x = torch.cat([torch.linspace(-80, 80, 4088), ends]).view(-1, 16).to(device)
+    loops = torch.arange(len(x), device=device).expand(2, -1).contiguous()
+    found = propagate(lambda x_j, e: function(x_j + e), loops, None, x=x, e=torch.zeros_like(x))
+    expected = function(x.double()).float()
+    slack = (3 + 1.5 * x.abs().nan_to_num(0, 0)) * torch.finfo().eps * expected.abs()
+    assert (
+        found.isclose(expected, 0, 0, equal_nan=True) | ((found - expected).abs() <= slack)
+    ).all()

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import traceback
 import warnings
 
 import pytest
@@ -50,7 +51,8 @@ def compare(feature, case, kind=None):
 
 @pytest.fixture(autouse=True)
 def _quiet():
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         yield
 
 
@@ -61,12 +63,10 @@ def test_agrees_with_pyg(device, name, request, record_property):
         case = draw(DROP_INS[seed % len(DROP_INS)], f"{name} {seed}", device)
         try:
             compared += compare(feature, case)
-        except Exception as error:
-            error.add_note(f"draw {seed}: {case}")
-            failures.append(error)
+        except Exception:
+            failures.append(f"draw {seed}: {case}\n{traceback.format_exc()}")
     record_property("compared", compared)
-    if failures:
-        raise ExceptionGroup(f"{len(failures)} cases differ from PyG", failures)
+    assert not failures, "\n".join(failures)
     assert compared > feature.draws // 6
 
 

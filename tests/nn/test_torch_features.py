@@ -44,6 +44,7 @@ def test_compiles_whole_and_once_on_tensors(device, name):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="that torch breaks the graph at an EdgeIndex")
 def test_compiles_on_pygs_edge_index(device):
     model, given = Stack([ours(name, device) for name in CONVS[:2]]), inputs(device)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -20,7 +20,7 @@ def members(src, index, dim, groups):
     found = {place: [] for place in itertools.product(*map(range, shape))}
     for place in itertools.product(*map(range, src.shape)):
         if (group := int(index[place])) >= 0:
-            found[*place[:dim], group, *place[dim + 1 :]].append(place)
+            found[(*place[:dim], group, *place[dim + 1 :])].append(place)
     return shape, found
 
 

@@ -5,6 +5,7 @@ import io
 import pickle
 from functools import partial
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -35,6 +36,7 @@ def test_a_pickled_layer(release, name, entry):
         assert_close(layer.get_parameter(key).grad, expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch cannot read a later torch's archive")
 @each_entry("programs.pt")
 def test_an_exported_program(release, name, entry):
     saved = io.BytesIO(gzip.decompress((release / f"{name}.gz").read_bytes()))

@@ -7,17 +7,16 @@ namespace gnnlayers {
 namespace cuda {
 namespace {
 
-const MatmulVariant& split_variant([[maybe_unused]] int device) {
+const MatmulVariant& float32_variant(bool allow_tf32, const Traits& traits) {
+  if (allow_tf32 && traits.capability >= 80) return kTf32;
 #ifdef GNN_HOPPER
-  int major;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  if (major == 9) return kHopperSplitTf32;
+  if (traits.capability == 90) return kHopperSplitTf32;
 #endif
-  return kSplitTf32;
+  return traits.splits_float32 ? kSplitTf32 : kFloat32;
 }
 
 const MatmulVariant& variant_of(const MatmulArgs& args, int device) {
-  if (args.dtype == DType::kFloat32) return args.allow_tf32 ? kTf32 : split_variant(device);
+  if (args.dtype == DType::kFloat32) return float32_variant(args.allow_tf32, traits_of(device));
   if (args.dtype == DType::kFloat64) return kFloat64;
   return args.dtype == DType::kFloat16 ? kFloat16 : kBFloat16;
 }

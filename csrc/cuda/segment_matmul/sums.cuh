@@ -43,8 +43,15 @@ class TileSums {
   static constexpr int kCount = 4 * kFragmentsM * kFragmentsN;
   static constexpr int kStep = 16;  // of depth, between loads from shared memory
 
+#if __CUDA_ARCH__ >= 800
+  using HalfAtom = cute::SM80_16x8x16_F32F16F16F32_TN;
+  static constexpr bool kIsScalar = kMath == Math::kScalar;
+#else  // Turing's tensor cores take float16 alone
+  using HalfAtom = cute::SM75_16x8x8_F32F16F16F32_TN;
+  static constexpr bool kIsScalar = !std::is_same_v<T, __half>;
+#endif
   using Atom = std::conditional_t<
-      std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+      std::is_same_v<T, __half>, HalfAtom,
       std::conditional_t<std::is_same_v<T, __nv_bfloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                          cute::SM80_16x8x8_F32TF32TF32F32_TN>>;
   using Mma =
@@ -75,9 +82,15 @@ class TileSums {
   // that the whole sum has fewer than kLeastSplitDepth terms.
   template <class Left, class Right>
   __device__ void multiply(const Left& left, const Right& right, int depth, bool shallow) {
-    if (kMath == Math::kScalar || (kMath == Math::kSplitTf32 && shallow)) {
-      multiply_scalars(left.template tensor<T>(), right.template tensor<T>(), depth);
-    } else if constexpr (kMath != Math::kScalar) {
+    if constexpr (kMath == Math::kScalar && sizeof(T) == 4) {
+#pragma unroll 1
+      for (int first = 0; first < depth; first += kVector<T>)  // so that terms load as vectors
+        multiply_scalars<kVector<T>>(left.template tensor<T>(), right.template tensor<T>(), first);
+    } else if (kIsScalar || (kMath == Math::kSplitTf32 && shallow)) {
+#pragma unroll 1
+      for (int d = 0; d < depth; ++d)
+        multiply_scalars<1>(left.template tensor<T>(), right.template tensor<T>(), d);
+    } else if constexpr (!kIsScalar) {
 #pragma unroll
       for (int step = 0; step < Shape::kDepth / kStep; ++step) multiply_step(left, right, step);
     }
@@ -129,10 +142,10 @@ class TileSums {
     return warp_n() * Shape::kWarpN + i / (4 * kFragmentsM) * 8 + lane() % 4 * 2 + i % 2;
   }
 
-  template <class Left, class Right>
-  __device__ void multiply_scalars(Left left, Right right, int depth) {
-#pragma unroll 1
-    for (int d = 0; d < depth; ++d) {
+  template <int kTerms, class Left, class Right>
+  __device__ void multiply_scalars(Left left, Right right, int first) {
+#pragma unroll
+    for (int d = first; d < first + kTerms; ++d) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         sums_[i] += static_cast<A>(left(row(i), d)) * static_cast<A>(right(column(i), d));

@@ -9,9 +9,15 @@
 namespace gnnlayers::cuda {
 
 // Starts copying kBytes, or zeros unless `exists`. CuTe's atom for this takes references, which a
-// missing row cannot give.
+// missing row cannot give. Turing has no asynchronous copy, and waits for the load.
 template <int kBytes, class T>
 __device__ void copy_or_zero(const T* from, bool exists, T* to) {
+#if __CUDA_ARCH__ < 800
+  using Words = Pack<uint32_t, kBytes / 4>;
+  Words words{};
+  if (exists) words = *reinterpret_cast<const Words*>(from);
+  *reinterpret_cast<Words*>(to) = words;
+#else
   const uint32_t shared = cute::cast_smem_ptr_to_uint(to), size = exists ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
@@ -20,6 +26,7 @@ __device__ void copy_or_zero(const T* from, bool exists, T* to) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(from),
                  "n"(kBytes), "r"(size));
   }
+#endif
 }
 
 // A SharedTile whose size and depth have changed places. Four-byte elements are loaded in pairs,

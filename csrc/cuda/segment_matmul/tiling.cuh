@@ -1,4 +1,5 @@
-// Which tile serves which width. The narrowest fits every supported device.
+// Which tile serves which width. Where two are as wide, the second is for devices with 99 KB of
+// shared memory. The narrowest fits 64 KB.
 #pragma once
 
 #include "cuda/segment_matmul/gradient.cuh"
@@ -54,36 +55,37 @@ struct NarrowestFirst {
   }
 };
 
-template <Math kMath>
+template <Math kMath, int kElementBytes>
 struct Tiles;
 
 template <>
-struct Tiles<Math::kHalf> {
+struct Tiles<Math::kHalf, 2> {
   using Product =
-      WidestFirst<TileShape<64, 128, 128, 2, 4, 2, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
-                  TileShape<128, 32, 32, 4, 1, 4, 4>>;
+      WidestFirst<TileShape<64, 128, 128, 2, 4, 2, 2>, TileShape<64, 128, 64, 2, 4, 2, 2>,
+                  TileShape<64, 64, 64, 2, 2, 4, 3>, TileShape<128, 32, 32, 4, 1, 4, 4>>;
   using Gradient =
-      WidestFirst<TileShape<128, 128, 64, 4, 2, 3, 2>, TileShape<64, 64, 64, 2, 2, 4, 3>,
-                  TileShape<32, 32, 128, 2, 2, 3, 3>>;
+      WidestFirst<TileShape<128, 128, 64, 4, 2, 3, 2>, TileShape<128, 128, 32, 4, 2, 3, 2>,
+                  TileShape<64, 64, 64, 2, 2, 4, 3>, TileShape<32, 32, 128, 2, 2, 3, 3>>;
   using Both = NarrowestFirst<Shared<TileShape<32, 32, 128, 2, 2, 3, 3>, 4>,
                               Shared<TileShape<64, 64, 64, 2, 2, 3, 3>, 2>,
                               Shared<TileShape<128, 128, 64, 4, 2, 3, 1>, 2>>;
 };
 
 template <>
-struct Tiles<Math::kTf32> {
-  using Product = WidestFirst<TileShape<64, 128, 64, 2, 4, 2, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
-                              TileShape<64, 32, 32, 4, 1, 4, 4>>;
+struct Tiles<Math::kTf32, 4> {
+  using Product =
+      WidestFirst<TileShape<64, 128, 64, 2, 4, 2, 2>, TileShape<64, 128, 32, 2, 4, 3, 2>,
+                  TileShape<64, 64, 32, 2, 2, 4, 3>, TileShape<64, 32, 32, 4, 1, 4, 4>>;
   using Gradient =
-      WidestFirst<TileShape<128, 128, 32, 4, 2, 3, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
-                  TileShape<32, 32, 64, 2, 2, 3, 3>>;
+      WidestFirst<TileShape<128, 128, 32, 4, 2, 3, 2>, TileShape<128, 128, 32, 4, 2, 2, 2>,
+                  TileShape<64, 64, 32, 2, 2, 4, 3>, TileShape<32, 32, 64, 2, 2, 3, 3>>;
   using Both = NarrowestFirst<Shared<TileShape<32, 32, 64, 2, 2, 2, 4>, 4>,
                               Shared<TileShape<64, 64, 32, 2, 2, 2, 4>, 2>,
                               Shared<TileShape<128, 128, 64, 4, 2, 2, 1>, 2>>;
 };
 
 template <>
-struct Tiles<Math::kSplitTf32> {
+struct Tiles<Math::kSplitTf32, 4> {
   using Product = WidestFirst<TileShape<64, 128, 32, 2, 4, 4, 2>, TileShape<64, 64, 32, 2, 2, 4, 3>,
                               TileShape<64, 32, 32, 4, 1, 2, 6>>;
   using Gradient =
@@ -95,7 +97,15 @@ struct Tiles<Math::kSplitTf32> {
 };
 
 template <>
-struct Tiles<Math::kScalar> {
+struct Tiles<Math::kScalar, 4> {
+  using Product = WidestFirst<TileShape<64, 128, 16, 2, 2, 2, 3>, TileShape<64, 64, 16, 2, 2, 2, 4>,
+                              TileShape<64, 32, 16, 4, 1, 2, 4>>;
+  using Gradient = Product;
+  using Both = NarrowestFirst<>;
+};
+
+template <>
+struct Tiles<Math::kScalar, 8> {
   using Product = WidestFirst<TileShape<64, 32, 16, 2, 2, 4, 3>>;
   using Gradient = WidestFirst<TileShape<64, 32, 16, 2, 2, 4, 3>>;
   using Both = NarrowestFirst<>;
@@ -105,7 +115,7 @@ template <class T, Math kMath>
 void product(const MatmulProblem* problems, int count, const Context& context) {
   int width = 0;
   for (int i = 0; i < count; ++i) width = greater(width, problems[i].n);
-  Tiles<kMath>::Product::launch(width, [&](auto shape) {
+  Tiles<kMath, sizeof(T)>::Product::launch(width, [&](auto shape) {
     using Shape = decltype(shape);
     const auto with = [&](auto transposed) {
       constexpr bool kTransposed = decltype(transposed)::value;
@@ -119,7 +129,7 @@ void product(const MatmulProblem* problems, int count, const Context& context) {
 
 template <class T, Math kMath>
 void gradient(const MatmulProblem* problems, int count, const Context& context) {
-  Tiles<kMath>::Gradient::launch(gradient_width(problems, count), [&](auto shape) {
+  Tiles<kMath, sizeof(T)>::Gradient::launch(gradient_width(problems, count), [&](auto shape) {
     using Shape = decltype(shape);
     return launch_gradient<T, TileSums<T, kMath, Shape>, Shape>(problems, count, context);
   });
@@ -127,7 +137,7 @@ void gradient(const MatmulProblem* problems, int count, const Context& context) 
 
 template <class T, Math kMath>
 bool both_gradients(const MatmulProblem& p, const MatmulProblem& product, const Context& context) {
-  return Tiles<kMath>::Both::launch(p.k, p.n, [&](auto shared) {
+  return Tiles<kMath, sizeof(T)>::Both::launch(p.k, p.n, [&](auto shared) {
     using Shape = typename decltype(shared)::Shape;
     using Input = InputGradient<T, kMath, Shape, decltype(shared)::kWarpsM>;
     return launch_gradient<T, TileSums<T, kMath, Shape>, Shape, Input>(&p, 1, context, &product);

@@ -16,7 +16,7 @@ struct MatmulVariant {
                          const Context&);
 };
 
-extern const MatmulVariant kFloat16, kBFloat16, kTf32, kSplitTf32, kFloat64;
+extern const MatmulVariant kFloat16, kBFloat16, kTf32, kSplitTf32, kFloat32, kFloat64;
 extern const MatmulVariant kHopperSplitTf32;  // only in a build for compute capability 9.0
 
 inline bool weight_transposed(const MatmulProblem& p) { return p.n_stride != 1; }

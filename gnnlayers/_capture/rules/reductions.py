@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import FLOATS, accumulator
+from gnnlayers._backend import FLOATS, accumulator, outruns_torchs_product
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers._capture.rules.elementwise import pointwise
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
@@ -130,7 +130,8 @@ _FACTORS = {
 def _suits_our_matmul(like: Tensor, rows: int, *widths: int) -> bool:
     """On a GPU it runs float32 on the tensor cores, with no loss of digits."""
     is_tall = rows >= MANY_ROWS and all(0 < width <= _NARROW for width in widths)
-    return is_tall and like.is_cuda and like.dtype == torch.float32
+    is_single = like.is_cuda and like.dtype == torch.float32
+    return is_tall and is_single and outruns_torchs_product(like.device)
 
 
 @rule(" ".join(_FACTORS), always=True)

@@ -151,7 +151,8 @@ class LoopedAttentionConv(AttentionConv):
         with_weights = bool(asked) or (_FALSE_ASKS_TOO and asked is False)
         bias, one_row = self.bias, (self.concat or self.heads == 1) and not batch
         if bias is not None and bias.dtype == operands.value.dtype and one_row:
-            operands, bias = Operands(*operands[:-1], bias), None
+            others: Any = [*operands][:-1]  # a list, which torch 2.8 can compile
+            operands, bias = Operands(*[*others, bias]), None
         options: Any = dict(self._options(plan, batch), with_weights=with_weights)
         attended = attention(looped, score, operands, self.negative_slope, **options)
         out = self._joined(cast(attended.out, dtype), batch)

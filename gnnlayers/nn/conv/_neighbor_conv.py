@@ -60,7 +60,7 @@ def graph_size(plan: Plan, counts: tuple[int, int | None], edge_index: Any, size
 
     `counts` and `size` are of the senders and then the receivers, whatever the flow.
     """
-    if size is not None and not (isinstance(size, tuple | list) and len(size) == 2):
+    if size is not None and not (isinstance(size, (tuple, list)) and len(size) == 2):
         raise ValueError(f"size must be (sources, targets), got {size}")
     step = -1 if plan.reverse else 1
     rows: list[Any] = list(stated_size(edge_index))[::step]
@@ -78,7 +78,7 @@ def graph_size(plan: Plan, counts: tuple[int, int | None], edge_index: Any, size
 def as_pair(x: Any) -> Pair:
     if isinstance(x, Tensor):
         return x, x
-    if not isinstance(x, tuple | list) or len(x) != 2:
+    if not isinstance(x, (tuple, list)) or len(x) != 2:
         raise TypeError(f"x must be a tensor or a pair of them, got {type(x).__name__}")
     return x[0], x[1]
 

@@ -69,7 +69,7 @@ class GCNConv(NeighborConv, torch_geometric.nn.GCNConv):
                 `edge_weight`.
             edge_weight: [E], differentiable.
         """
-        if isinstance(x, tuple | list) or (plan := self._plan(x, edge_index)) is None:
+        if isinstance(x, (tuple, list)) or (plan := self._plan(x, edge_index)) is None:
             edge_index, _, edge_weight = for_pyg(edge_index, None, edge_weight)
             return super().forward(x, edge_index, edge_weight)
 

@@ -135,7 +135,7 @@ class GeneralizedRelationalConv(nn.Module):
         rows = as_factor("input", input, (None, None, self.input_dim), like)
         batch, nodes, _ = rows.shape
         check_factor("boundary", boundary, rows.shape, like)
-        if size is not None and not (isinstance(size, tuple | list) and list(size) == [nodes] * 2):
+        if size is not None and not (isinstance(size, (tuple, list)) and list(size) == [nodes] * 2):
             raise ValueError(f"size must be ({nodes}, {nodes}) like input, got {size}")
         relation = self._relations(query, batch, like)
         given = edge_index, edge_type, (nodes, nodes), relation.shape[1], rows.device
@@ -150,19 +150,19 @@ class GeneralizedRelationalConv(nn.Module):
         relation: Tensor,
         boundary: Tensor,
         weight: Tensor | None = None,
+        degree: Any = None,
         scalers: Tensor | None = None,
     ) -> Tensor:
-        """`forward` on checked arguments. If `adj` is a part of a graph, `scalers` has the whole
-        graph's degree scalers for its first nodes, and the result has only those nodes."""
+        """`forward` on checked arguments. `adj` may be a part of a graph, whose targets are its
+        first sources. They then have that `degree`, and the whole graph's `scalers`."""
         dtype = getattr(self.linear, "weight", input).dtype
-        degree: Any = None if self.aggregate_func == "sum" else _primitives.degrees(adj)
+        if degree is None and self.aggregate_func != "sum":
+            degree = _primitives.degrees(adj)
         operands = autocast(input), relation, weight
         kind = _COMBINES[self.message_func], self.aggregate_func
         features = _primitives.rspmm(
             adj, *operands, *kind, boundary=autocast(boundary), degree=degree
         )
-        if scalers is not None:
-            features = features[:, : len(scalers)]
         out = self._mapped(features, degree, adj.num_edges, scalers)
         return self._activated(out.to(dtype), *features.shape[:2])
 

@@ -55,8 +55,9 @@ class HGTConv(FusedConv, torch_geometric.nn.HGTConv):
             if edge_type not in self.edge_types_map:
                 raise KeyError(f"edge_index_dict has {edge_type}, which the metadata lacks")
         graphs = {key: edge_index_dict[key] for key in self.edge_types if key in edge_index_dict}
-        unusual = [g for g in graphs.values() if not isinstance(g, Tensor | Graph)]
-        plan = self._plan(next(iter(x_dict.values()), None), unusual[0] if unusual else None)
+        unusual = [g for g in graphs.values() if not isinstance(g, (Tensor, Graph))]
+        first = next(iter(x_dict.values())) if x_dict else None
+        plan = self._plan(first, unusual[0] if unusual else None)
         if plan is None:
             return super().forward(x_dict, {key: for_pyg(g)[0] for key, g in graphs.items()})
 
@@ -115,7 +116,7 @@ class HGTConv(FusedConv, torch_geometric.nn.HGTConv):
         reduce: str,
     ) -> Tensor:
         """`rows` are all nodes' keys, queries and values."""
-        starts = zip(counts, accumulate([0, *counts.values()]), strict=False)
+        starts = zip(counts, [*accumulate([0, *counts.values()])][:-1], strict=True)
         spans = {key: (start, counts[key]) for key, start in starts if key in given}
         blocks = []
         for edge_type in graphs:

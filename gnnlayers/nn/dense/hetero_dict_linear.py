@@ -12,7 +12,7 @@ from gnnlayers._backend import (
     check_tensor,
     fall_back,
     reshaped_result,
-    why_redefined,
+    why_without_kernels,
 )
 from gnnlayers._primitives import Factors, grouped_matmul
 from gnnlayers.nn._children import is_unhooked
@@ -22,9 +22,7 @@ __all__ = ["HeteroDictLinear"]
 
 
 def _needs_torch(x: Tensor) -> bool:
-    return isinstance(x, Tensor) and (
-        x.layout != torch.strided or x.is_complex() or bool(why_redefined(x))
-    )
+    return isinstance(x, Tensor) and (x.layout != torch.strided or x.is_complex())
 
 
 class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
@@ -49,6 +47,9 @@ class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
                 outs[key] = lin(x)  # a lazy child takes its width from its first call
             elif not is_unhooked(lin) or _needs_torch(x):
                 fall_back("HeteroDictLinear", "a child is hooked or replaced, or its input unusual")
+                outs[key] = lin(x)
+            elif (reason := why_without_kernels(x)) is not None:
+                fall_back("HeteroDictLinear", reason)
                 outs[key] = lin(x)
             else:
                 weight = autocast(lin.weight).t()

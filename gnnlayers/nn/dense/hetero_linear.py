@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 import torch_geometric.nn
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -15,6 +16,7 @@ from gnnlayers._backend import (
     fall_back,
     reshaped_result,
     snapshot,
+    why_unserved,
 )
 from gnnlayers._primitives import Factors, segment_matmul, unsorted_matmul
 from gnnlayers.graph import checked_ptr, index_csr
@@ -27,7 +29,6 @@ __all__ = ["HeteroLinear"]
 class HeteroLinear(DropIn, torch_geometric.nn.HeteroLinear):
     """`out[i] = x[i] @ weight[type_vec[i]] + bias[type_vec[i]]`, with PyG's constructor.
 
-    >>> import torch
     >>> layer = HeteroLinear(8, 4, num_types=3)
     >>> layer(torch.randn(5, 8), torch.tensor([2, 0, 1, 0, 2])).shape
     torch.Size([5, 4])
@@ -59,6 +60,9 @@ class HeteroLinear(DropIn, torch_geometric.nn.HeteroLinear):
             out = segment_matmul(Factors(rows, weight, bias), ptr)
         elif type_vec is not None:
             type_vec = types_on(x.device, type_vec)
+            if self._suits_pyg(x, type_vec) and (reason := why_unserved(x.device)):
+                fall_back("HeteroLinear", reason)
+                return super().forward(x, type_vec)
             by_type = index_csr("type_vec", type_vec, x.shape[:-1], types, x.device)
             if weight.requires_grad and not self.is_sorted:  # PyG saves a sorted copy
                 rows = snapshot(rows, weight)
@@ -67,6 +71,11 @@ class HeteroLinear(DropIn, torch_geometric.nn.HeteroLinear):
             raise ValueError("type_vec is missing: pass it, or ptr for rows sorted by type")
         out = out.to(x.dtype)  # as in PyG, under autocast too
         return out if x.dim() == 2 else reshaped_result(out, (*x.shape[:-1], out_channels))
+
+    def _suits_pyg(self, x: Tensor, type_vec: Any) -> bool:
+        """With `is_sorted`, its code gives wrong rows for types that are not."""
+        is_usual = x.dim() == 2 and not x.is_meta and getattr(type_vec, "dtype", None) == torch.long
+        return is_usual and not self.is_sorted
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A lazy weight cannot be detached.

@@ -18,7 +18,7 @@ from gnnlayers.train.readers._source import Source
 _TEXT = pa.large_string()
 _EMPTY = pa.scalar("", _TEXT)
 _LONGEST_ROW = 2**24  # bytes
-_QUOTED = r'"(?:[^"{breaks}]++|"")*+"(?= *[{delimiter}\n])'
+_QUOTED = r'"[^"{breaks}]*(?:""[^"{breaks}]*)*"(?= *[{delimiter}\n])'
 
 
 def read_bytes(source: Source) -> bytes:
@@ -132,12 +132,17 @@ def _with_sound_quotes(
     """Parsers take a stray quote for the start of a cell, which then swallows the lines below."""
     mark = re.escape(delimiter)
     on_one_line = _QUOTED.format(breaks=r"\n", delimiter=mark)
-    sound = re.compile(rf'(?:[^"\n]*+\n| *+(?:{on_one_line}|(?!"))[^{mark}\n]*+[{mark}\n])*+')
+    sound_cell = rf'(?: *{on_one_line}|(?! *"))[^{mark}\n]*[{mark}\n]'
+    # Some at a time, since the matcher keeps a record of each.
+    sound = re.compile(rf'(?:[^"\n]*\n|{sound_cell}){{1,1000}}')
     on_lines = re.compile(rf" *{_QUOTED.format(breaks='', delimiter=mark)} *?[{mark}\n]")
     plain = re.compile(rf"[^{mark}\n]*")
 
     parts, copied, at = [], 0, 0
-    while (at := _end(sound, text, at)) < len(text):
+    while at < len(text):
+        if (end := _end(sound, text, at)) > at:
+            at = end
+            continue
         cell = text[at : _end(plain, text, at)]
         if (end := _end(on_lines, text, at)) > at:
             if source.options.quotes or not _spans_rows(text, at, end, delimiter, width):

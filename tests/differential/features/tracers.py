@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -48,7 +49,7 @@ def compiled(trial):
 
 
 def _through_onnx(trial, dynamo):
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     def single(tensors):
         return tuple(t.float() if t.is_floating_point() else t for t in tensors)
