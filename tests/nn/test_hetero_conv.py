@@ -160,6 +160,15 @@ def test_each_layer_is_pygs(device, name, unequal):
     assert called_alone(ours, *given) == (1 if apart else 0)
 
 
+@pytest.mark.parametrize("name", ["SAGE", "GraphConv", "GAT", "GAT loops"])
+def test_the_formulas_that_the_other_device_prefers_are_pygs_too(device, name, monkeypatch):
+    monkeypatch.setattr("gnnlayers.nn._hetero.union.HOST_BOUND", ("cpu",))
+    stock, given = case(name, device)
+    ours = accelerate(copy.deepcopy(stock))
+    assert_equal(*[derivatives(m, given, "b", order=2) for m in (ours, stock)], exact_nones=False)
+    assert called_alone(ours, *given) == 0
+
+
 @pytest.mark.parametrize("aggr", ["mean", "min", "max", "prod", "cat", None])
 @pytest.mark.parametrize("name", ["SAGE", "GAT", "GIN"])
 def test_each_aggregation_is_pygs(device, name, aggr):
@@ -216,7 +225,8 @@ def test_a_random_mix_of_lazy_layers(device, seed, monkeypatch):
         edges = {
             key: e for key, e in edges.items() if not step or key[2] == "b" or rng.random() < 0.7
         }
-        with gnnlayers.strict(False), warnings.catch_warnings(action="ignore"):
+        with gnnlayers.strict(False), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             assert_equal(*[derivatives(model, (x, edges), "b") for model in (ours, stock)])
 
 

@@ -72,7 +72,7 @@ def _fused(model: fx.GraphModule) -> fx.Graph | None:
         targets = [str(node.target) for node in run]
         modules = [*map(model.get_submodule, targets)]
         are_convs = all(isinstance(module, pyg.MessagePassing) for module in modules)
-        are_linears = all(isinstance(module, pyg.Linear | torch.nn.Linear) for module in modules)
+        are_linears = all(isinstance(module, (pyg.Linear, torch.nn.Linear)) for module in modules)
         if not (are_convs or (are_linears and all(len(n.args) == 1 and not n.kwargs for n in run))):
             continue
         is_changed = True

@@ -17,6 +17,7 @@ from gnnlayers._primitives import (
     Message,
     Operand,
     Operands,
+    Rows,
     aggregate,
     attention,
     check_rate,
@@ -53,6 +54,10 @@ def _with_root(union: Union, reduce: str, name: str, root: str | None) -> Tensor
     sources, targets = union.sources.nodes, union.targets.nodes
     if root is None or not (sources.has_one_width and targets.has_one_width):
         return union.summed(*_mapped_neighbors(union, reduce, name), root)
+    if union.spares_launches:
+        rows = aggregate(union.from_nodes, sources.x, reduce, union.edge_values())
+        own_rows = Rows.of(union.slots(union.targets.runs).csr)
+        return union.onto_outputs(name, rows).add_(union.onto_outputs(root, targets.x, own_rows))
     # This is R-GCN, which multiplies only where a target has an edge of the relation.
     (weight, bias), own = union.maps(name, sources.x), union.maps(root, targets.x)
     adj = union.edges(union.sources.runs, union.outputs)
@@ -153,7 +158,7 @@ def _folded(union: Union, name: str, x: Tensor, att: Tensor) -> Maps:
 
 def _scores(union: Union, name: str, end: End, att: Tensor, rows: Tensor | None = None) -> Tensor:
     """[slots, heads]. `rows` are the slots' projections, if those are needed anyway."""
-    if end.nodes.has_one_width:
+    if end.nodes.has_one_width and (rows is None or not union.spares_launches):
         return union.on_nodes(_folded(union, name, end.nodes.x, att), end)
     rows = union.projected(name, end) if rows is None else rows
     return union.on_slots(Maps(att.permute(0, 2, 3, 1)), rows, end)

@@ -22,6 +22,10 @@ from gnnlayers.graph import EDGE, SOURCE
 from gnnlayers.nn._hetero.layout import End, Layout, Relation, Runs
 from gnnlayers.nn.conv._linears import check_input
 
+# Where a group's time is the host's, so that fewer launches beat less arithmetic.
+HOST_BOUND = ("cuda",)
+_IN_ORDER = Rows()
+
 
 class Maps(NamedTuple):
     weight: Tensor  # [relations, in, out]
@@ -38,6 +42,7 @@ class Union(Layout):
     def __init__(self, relations: Sequence[Relation]) -> None:
         super().__init__(relations)
         self.convs, self.first = self.given.conv, self.given.conv[0]
+        self.spares_launches = self.device.type in HOST_BOUND
         self._maps: dict[tuple[str, int], Maps] = {}
 
     def has(self, name: str) -> bool:
@@ -122,6 +127,11 @@ class Union(Layout):
         message = Message("copy", Operand(rows, EDGE)) if bias is None else _plus(rows, bias)
         out = spmm(self.slots(self.outputs).csr, message)
         return out if root is None else out.add_(self.roots(self.maps(root, self.keys.nodes.x)))
+
+    def onto_outputs(self, name: str, rows: Tensor, gather: Rows = _IN_ORDER) -> Tensor:
+        """Maps a row for each target slot, and adds up those of each output."""
+        factors, (ptr, outputs) = self.maps(name, rows).factors(rows), self.slots(self.outputs)
+        return segment_matmul(factors, ptr, gather, Rows.of(outputs))
 
     def roots(self, maps: Maps) -> Tensor:
         """Each output's own features under all its relations' maps, which are added up first."""
