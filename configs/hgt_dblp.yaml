@@ -21,6 +21,5 @@ model:
       class_path: torch.optim.Adam
       init_args:
         lr: 0.005
-        weight_decay: 0.001
 trainer:
   max_epochs: 100

@@ -11,7 +11,7 @@ from gnnlayers import Graph
 from gnnlayers._backend import check_tensor, modes
 from gnnlayers.graph import CSR, as_ids, typed_csr
 from gnnlayers.models._paths import heaviest_paths
-from gnnlayers.models._pruning import PrunedLayers, Queries, can_prune
+from gnnlayers.models._pruning import PrunedLayers, Queries, can_prune, may_pay
 
 _HOST_BYTES = 2**30  # for scoring; a GPU gives a quarter of its memory
 _STATES_AT_ONCE = 10  # the most that a layer holds
@@ -143,7 +143,7 @@ class BellmanFord(nn.Module):
         edge_weight: Tensor | None,
     ) -> Tensor:
         model = self._entity_model()
-        if edge_weight is None and self._prunes(source, candidates):
+        if edge_weight is None and self._prunes(graph, source, candidates):
             state, query = self._pruned(graph, source, relation, candidates)
         else:
             query, relations = self._encode(graph, relation)
@@ -155,9 +155,10 @@ class BellmanFord(nn.Module):
                 state = state[batch[:, None], candidates]
         return model.mlp(torch.cat([state, query[:, None].expand_as(state)], 2)).squeeze(2)
 
-    def _prunes(self, source: Tensor, candidates: Tensor | None) -> bool:
-        wanted = source.is_cpu if self.prune is None else self.prune
-        if not (wanted and modes.is_eager() and modes.can_read(source)):
+    def _prunes(self, graph: Graph, source: Tensor, candidates: Tensor | None) -> bool:
+        if not (modes.is_eager() and modes.can_read(source)):
+            return False
+        if not (may_pay(graph, len(source)) if self.prune is None else self.prune):
             return False
         asked = source if candidates is None else candidates
         return asked.numel() > 0 and can_prune(self._entity_model().layers)

@@ -16,16 +16,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gnnlayers import _primitives
-from gnnlayers._backend import modes
-from gnnlayers._primitives import Message, Operand
-from gnnlayers.graph import CSR, RELATION, SOURCE, TARGET
+from gnnlayers._backend import modes, why_unserved
+from gnnlayers._primitives import Epilogue, Message, Operand
+from gnnlayers.graph import CSR, RELATION, SOURCE, TARGET, Graph, count_below
 from gnnlayers.nn import GeneralizedRelationalConv
 
 # Times, in units of one edge of a layer that runs on everything.
 _NODE_COST = 8
 _PICKED_EDGE_COST = 5
 _PICKED_NODE_COST = 16
-_PICKING_COST = 30_000  # of a layer that picks at all
+# Of a layer that picks at all, by whether it is on a GPU, which then waits for the host.
+_PICKING_COST = {False: 30_000, True: 12_000_000}
 
 
 class Queries(NamedTuple):
@@ -43,10 +44,19 @@ class Plan(NamedTuple):
     narrowed: int
 
 
-class _Picked(NamedTuple):
-    """States of their own for some pairs of a node and a query, numbered `node * B + query`."""
+class _Wanted(NamedTuple):
+    """Some pairs of a node and a query, each numbered `node * B + query`."""
 
-    pairs: Tensor  # sorted
+    mask: Tensor  # bool [N, B]
+    pairs: int
+    edges: int  # that lead into them, masked ones included
+
+
+class _Picked(NamedTuple):
+    """States of their own for some pairs."""
+
+    pairs: Tensor
+    places: Tensor  # [N * B], each pair's row, or -1
     rows: Tensor
 
 
@@ -57,19 +67,20 @@ class _States(NamedTuple):
     block: Tensor  # [B], each query's background
     picked: _Picked | None = None
 
-    def at(self, pairs: Tensor) -> Tensor:
-        """[*pairs.shape, D]."""
-        shared: Any = None
-        if self.background is not None:
-            node, query = _split(pairs, len(self.block))
-            rows = self.block[query] * self.background.shape[1] + node
-            shared = functional.embedding(rows, self.background.flatten(0, 1))
-        if self.picked is None or not len(self.picked.pairs):
-            return shared
-        place = torch.searchsorted(self.picked.pairs, pairs).clamp(max=len(self.picked.pairs) - 1)
-        own = functional.embedding(place, self.picked.rows)
-        is_picked = self.picked.pairs[place] == pairs
-        return own if shared is None else own.where(is_picked[..., None], shared)
+    def table(self) -> Tensor:
+        """The picked rows, and then the background's."""
+        parts = [] if self.picked is None else [self.picked.rows]
+        parts += [] if self.background is None else [self.background.flatten(0, 1)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def places(self, node: Tensor, query: Tensor) -> Tensor:
+        """Where the `table` has these queries' states at these nodes."""
+        picked: Any = self.picked
+        own = picked and picked.places.take(query.add(node, alpha=len(self.block)))
+        if self.background is None:
+            return own
+        shared = node.add(self.block.take(query), alpha=self.background.shape[1])
+        return shared if picked is None else own.where(own >= 0, shared + len(picked.rows))
 
     def whole(self) -> Tensor:
         """[B, N, D]."""
@@ -82,6 +93,12 @@ class _States(NamedTuple):
 
 def _split(pairs: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     return pairs // batch, pairs % batch
+
+
+def _rows_at(table: Tensor, places: Tensor) -> Tensor:
+    """As `table[places]`, with a gradient that takes fewer launches."""
+    found = _primitives.gather(CSR.of_index(places.flatten().int(), len(table)), table)
+    return found.view(*places.shape, table.shape[1])
 
 
 def can_prune(layers: Sequence[Any]) -> bool:
@@ -97,18 +114,23 @@ def can_prune(layers: Sequence[Any]) -> bool:
     )
 
 
-def _within_hops(adj: CSR, start: Tensor, hops: int) -> list[Tensor]:
-    """For 0 to `hops`, which nodes are at most so far from those of `start`: bool [N, B]."""
-    reached = [start]
-    for _ in range(hops):
-        ones = Operand(reached[-1].float(), SOURCE)
-        reached.append(reached[-1] | (_primitives.spmm(adj, Message("copy", ones)) > 0))
+def may_pay(graph: Graph, queries: int) -> bool:
+    """Whether a whole layer is so much work that picking could save some."""
+    one = graph.num_edges + _NODE_COST * graph.size[0]
+    is_large = queries * one > _PICKING_COST[graph.device.type == "cuda"]
+    return is_large and why_unserved(graph.device) is None
+
+
+def _within_hops(adj: CSR, nodes: Tensor, hops: int) -> Tensor:
+    """For 0 to `hops`, which nodes are at most so far from a query's [B, K]: bool [*, N, B]."""
+    last = torch.zeros(adj.size(TARGET), len(nodes), device=nodes.device).scatter_(0, nodes.T, 1)
+    reached = last.new_empty(hops + 1, *last.shape, dtype=torch.bool)
+    for hop, marks in enumerate(reached):
+        if hop:
+            ones = Message("copy", Operand(last, SOURCE))
+            last = _primitives.spmm(adj, ones, "sum", Epilogue(addend=last)).clamp_(max=1)
+        marks.copy_(last)
     return reached
-
-
-def _marked(nodes: Tensor, size: int) -> Tensor:
-    """[size, B], from each query's nodes [B, K]."""
-    return nodes.new_zeros(size, len(nodes), dtype=torch.bool).scatter_(0, nodes.T, True)
 
 
 def choose_plan(shared: list[float], whole: float, narrowed: list[float]) -> Plan:
@@ -141,7 +163,12 @@ class PrunedLayers:
         self._layers, self._residual, self._adj = layers, residual, adj
         self._queries, self._relations = queries, relations
         self._batch, self._nodes = len(queries.source), adj.size(TARGET)
-        self._degree = _primitives.degrees(adj)
+        self._degree, self._lengths = _primitives.degrees(adj), adj.rowptr.diff()
+        self._start = queries.vector[queries.kind]
+        self._scalers = _primitives.degree_scalers(self._degree, queries.vector.dtype)
+        self._everyone = torch.arange(self._batch, device=queries.source.device)
+        self._sources = queries.source * self._batch + self._everyone  # as pairs
+        self._kept = adj.mask if adj.mask is None or adj.perm is None else adj.mask[adj.perm]
         self._backgrounds = self._count_backgrounds()
 
     def _count_backgrounds(self) -> list[int]:
@@ -156,14 +183,14 @@ class PrunedLayers:
 
     def final_states(self, candidates: Tensor | None) -> Tensor:
         """[B, K, D] for candidates [B, K], or [B, N, D]."""
-        source, kind, vector = self._queries
-        depth, everyone = len(self._layers), torch.arange(self._batch, device=source.device)
+        (source, kind, vector), everyone = self._queries, self._everyone
+        depth = len(self._layers)
         changed, needed = self._changed_and_needed(candidates)
         plan = self._plan(changed, needed)
 
-        pairs, order = (source * self._batch + everyone).sort()
         zeros = vector.new_zeros(1, self._nodes, vector.shape[1])
-        states = _States(zeros, torch.zeros_like(kind), _Picked(pairs, vector[kind[order]]))
+        first = _Picked(self._sources, self._places(self._sources), self._start)
+        states = _States(zeros, torch.zeros_like(kind), first)
         for i in range(plan.shared):
             block = kind if self._backgrounds[i] > 1 else states.block
             picked = self._picked(i, states, changed[i])
@@ -171,7 +198,7 @@ class PrunedLayers:
 
         if between := range(plan.shared, depth - plan.narrowed):
             state = states.whole()
-            boundary = torch.zeros_like(state).index_put_((everyone, source), vector[kind])
+            boundary = torch.zeros_like(state).index_put_((everyone, source), self._start)
             for i in between:
                 state = self._layer(i, state, self._relations[i][kind], boundary)
             states = _States(state, everyone)
@@ -180,25 +207,31 @@ class PrunedLayers:
             states = _States(None, everyone, self._picked(i, states, needed[i]))
         if candidates is None:
             return states.whole()
-        return states.at(candidates * self._batch + everyone[:, None])
+        asker = everyone[:, None].expand_as(candidates)
+        return _rows_at(states.table(), states.places(candidates, asker))
 
-    def _changed_and_needed(self, candidates: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
-        """After each layer, bool [N, B]: the needed states that are not the background's; and all
-        that are needed. Without candidates, the second list is empty."""
+    def _changed_and_needed(self, candidates: Tensor | None) -> tuple[list[_Wanted], list[_Wanted]]:
+        """After each layer, the needed states that are not the background's; and all that are
+        needed. Without candidates, the second list is empty. Only this waits for a GPU."""
         adj, depth = self._adj.view(self._adj.roles[:2], self._adj.mask), len(self._layers)
-        near = _within_hops(adj, _marked(self._queries.source[:, None], self._nodes), depth)[1:]
-        if candidates is None:
-            return near, []
-        needed = _within_hops(adj.T, _marked(candidates, self._nodes), depth - 1)[::-1]
-        return [a & b for a, b in zip(near, needed, strict=True)], needed
+        masks = _within_hops(adj, self._queries.source[:, None], depth)[1:]
+        if candidates is not None:
+            needed = _within_hops(adj.T, candidates, depth - 1).flip(0)
+            masks = torch.cat([masks & needed, needed])
+        queries = masks.sum(2, dtype=torch.int32).long()
+        counts = torch.stack([queries, queries * self._lengths], 1).sum(2).tolist()
+        found = [_Wanted(mask, *own) for mask, own in zip(masks, counts, strict=True)]
+        return found[:depth], found[depth:]
 
-    def _plan(self, changed: list[Tensor], needed: list[Tensor]) -> Plan:
-        by_node = _PICKED_EDGE_COST * self._degree.long() + _PICKED_NODE_COST
-        costs = [(mask.count_nonzero(1) * by_node).sum() for mask in (*changed, *needed)]
-        picking, depth = (torch.stack(costs) + _PICKING_COST).tolist(), len(changed)
+    def _plan(self, changed: list[_Wanted], needed: list[_Wanted]) -> Plan:
+        def cost(wanted: _Wanted) -> float:
+            fixed = _PICKING_COST[wanted.mask.is_cuda]
+            return fixed + _PICKED_EDGE_COST * wanted.edges + _PICKED_NODE_COST * wanted.pairs
+
         one = self._adj.num_edges + _NODE_COST * self._nodes
-        shared = [count * one + picking[i] for i, count in enumerate(self._backgrounds)]
-        return choose_plan(shared, self._batch * one, picking[depth:] or [torch.inf] * depth)
+        shared = [count * one + cost(changed[i]) for i, count in enumerate(self._backgrounds)]
+        narrowed = [*map(cost, needed)] or [torch.inf] * len(changed)
+        return choose_plan(shared, self._batch * one, narrowed)
 
     def _layer(self, i: int, state: Tensor, relation: Tensor, boundary: Tensor) -> Tensor:
         update = self._layers[i]._step(self._adj, state, relation, boundary)
@@ -209,43 +242,47 @@ class PrunedLayers:
         state = states.background.expand(self._backgrounds[i], -1, -1)
         return self._layer(i, state, self._relations[i][: len(state)], state.new_zeros(state.shape))
 
-    def _picked(self, i: int, states: _States, wanted: Tensor) -> _Picked:
-        """Layer i on a graph of its own, whose first nodes are the wanted pairs. The others are the
-        pairs that send them messages."""
-        source, kind, vector = self._queries
-        pairs = wanted.flatten().nonzero()[:, 0]
-        if not len(pairs):
-            return _Picked(pairs, vector[:0])
-        node, query = _split(pairs, self._batch)
-        row, edge = self._incoming(node)
-        asker, relations = query[row], self._relations[i]
-        senders, column = (self._adj.index(SOURCE)[edge].long() * self._batch + asker).unique(
-            return_inverse=True
+    def _places(self, pairs: Tensor) -> Tensor:
+        places = pairs.new_full((self._nodes * self._batch,), -1, dtype=torch.int32)
+        numbers = torch.arange(len(pairs), dtype=torch.int32, device=pairs.device)
+        return places.scatter_(0, pairs, numbers)
+
+    def _picked(self, i: int, states: _States, wanted: _Wanted) -> _Picked:
+        """Layer i on a graph of its own, whose targets are the wanted pairs. Its sources are those
+        too, and then all of the `states`."""
+        pairs = wanted.mask.flatten().nonzero_static(size=wanted.pairs)[:, 0]
+        places, relations = self._places(pairs), self._relations[i]
+        if not wanted.pairs:
+            return _Picked(pairs, places, self._start[:0])
+        (node, query), table = _split(pairs, self._batch), states.table()
+        own = _rows_at(table, states.places(node, query))
+
+        row, position = self._incoming(node, wanted.edges)
+        asker, indices = query.index_select(0, row), self._adj.arrays.indices
+        sender = states.places(indices[SOURCE].take(position), asker) + wanted.pairs
+        kinds = self._queries.kind.take(asker)
+        types = indices[RELATION].take(position).add(kinds, alpha=relations.shape[1])
+        edges = {"target": row, "source": sender.int(), "relation": types.int()}
+        operands = torch.cat([own, table]), relations.flatten(0, 1)
+        sizes = dict(zip(edges, map(len, (own, *operands)), strict=True))
+        mask = None if self._kept is None else self._kept.take(position)
+        adj = CSR(edges, sizes, (*edges,), ("target",), mask)
+
+        # A source that is not wanted lands in the last row.
+        boundary = self._start.new_zeros(wanted.pairs + 1, own.shape[1])
+        boundary = boundary.index_put_((places.take(self._sources),), self._start)[:-1]
+        degree, scalers = self._degree.take(node), self._scalers.index_select(0, node)
+        input, relation = (each[None] for each in operands)
+        (update,) = self._layers[i]._step(
+            adj, input, relation, boundary[None], degree=degree, scalers=scalers
         )
-        state = states.at(torch.cat([pairs, senders]))
+        return _Picked(pairs, places, update + own if self._residual else update)
 
-        types = kind[asker] * relations.shape[1] + self._adj.index(RELATION)[edge]
-        indices = {"target": row, "source": column + len(pairs), "relation": types}
-        relations = relations.flatten(0, 1)
-        sizes = {"target": len(state), "source": len(state), "relation": len(relations)}
-        adj = CSR({k: v.int() for k, v in indices.items()}, sizes, (*indices,), ("target",))
-        (at_source,) = (node == source[query]).nonzero(as_tuple=True)
-        boundary = torch.zeros_like(state).index_put_((at_source,), vector[kind[query[at_source]]])
-
-        scalers = _primitives.degree_scalers(self._degree, state.dtype)[node]
-        operands = state[None], relations[None], boundary[None]
-        (update,) = self._layers[i]._step(adj, *operands, scalers=scalers)
-        return _Picked(pairs, update + state[: len(pairs)] if self._residual else update)
-
-    def _incoming(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """For each unmasked edge into one of `nodes`: that one's place in them, and the edge."""
-        adj, rowptr = self._adj, self._adj.rowptr.long()
-        counts = rowptr.diff()[nodes]
-        row = torch.repeat_interleave(counts)
-        offsets = rowptr[nodes] - (counts.cumsum(0) - counts)
-        position = offsets[row] + torch.arange(len(row), device=row.device)
-        edge = position if adj.perm is None else adj.perm[position].long()
-        if adj.mask is None:
-            return row, edge
-        kept = adj.mask[edge]
-        return row[kept], edge[kept]
+    def _incoming(self, nodes: Tensor, edges: int) -> tuple[Tensor, Tensor]:
+        """For each edge into one of `nodes`: that one's place in them, and the edge's position."""
+        ends = self._lengths.take(nodes).cumsum(0)
+        row, shifts = (
+            count_below(ends, edges, or_equal=True),
+            self._adj.rowptr[1:].take(nodes) - ends,
+        )
+        return row, shifts.index_select(0, row) + torch.arange(edges, device=row.device)

@@ -24,7 +24,7 @@ class NBFNet(BellmanFord):
         layer_norm: Whether a layer normalizes its result.
         residual: Whether a layer's input is added to its result.
         prune: Whether to compute each layer only where it matters to the candidates, which leaves
-            scores and gradients as they are. By default, on a CPU.
+            scores and gradients as they are. By default, if the graph and the batch are large.
 
     >>> graph = Graph(torch.tensor([[0, 1], [1, 2]]), edge_type=torch.tensor([0, 1]))
     >>> NBFNet(2)(graph, source=torch.tensor([0, 1]), relation=torch.tensor([1, 1])).shape

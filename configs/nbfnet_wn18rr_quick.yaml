@@ -1,0 +1,28 @@
+# NBFNet on WN18RR, by the recipe of Zhu et al. (2021) with a larger batch and a schedule.
+data:
+  class_path: gnnlayers.train.KnowledgeGraphData
+  init_args:
+    name: WN18RR
+    batch_size: 128
+    both_directions: false
+model:
+  class_path: gnnlayers.train.LinkPrediction
+  init_args:
+    network:
+      class_path: gnnlayers.models.NBFNet
+      init_args:
+        channels: 32
+        num_layers: 6
+        dependent: false
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args:
+        lr: 0.005
+        fused: true
+    scheduler:
+      class_path: gnnlayers.train.WarmupCosine
+    scheduler_interval: step
+    num_negatives: 32
+    adversarial_temperature: 1.0
+trainer:
+  max_epochs: 16
