@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 
 # nodes, edges, about the largest degree, relations
 _GRAPHS = {
@@ -61,6 +61,9 @@ def _sample(shares: Tensor, count: int, generator: torch.Generator) -> Tensor:
 
 def graph(name: str, device: torch.device) -> TypedEdges:
     """Unsorted edges whose ends follow a power law, and whose types follow Zipf's."""
+    if name == "zinc":  # a batch of 128
+        batch = Batch.from_data_list(molecules(128)).to(device)
+        return TypedEdges(batch.edge_index, batch.edge_attr, batch.num_nodes, 4)
     nodes, edges, degree, relations = _GRAPHS[name]
     generator = torch.Generator(device).manual_seed(0)
     names = torch.randperm(nodes, generator=generator, device=device)

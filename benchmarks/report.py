@@ -116,19 +116,65 @@ def _batches(name: str) -> str:
         [
             case["case"].removesuffix(", a batch"),
             *(rounded(case["results"].get(n, {}).get("ms")) for n in names),
-            f"{case['results']['PyG']['ms'] / case['results'][OURS]['ms']:.1f}",
+            f"{_speed_up(case):.1f}",
         ]
         for case in cases
     )
     return _table(["Model and batch size", *names, "Speed-up"], rows)
 
 
-def _accelerated(name: str) -> str:
+def _speed_up(case: Case) -> float:
+    return case["results"]["PyG"]["ms"] / case["results"][OURS]["ms"]
+
+
+def _beside_pyg(case: Case) -> list[str]:
+    times = [_time_and_memory(case["results"][name]) for name in (OURS, "PyG")]
+    return [*times, f"{_speed_up(case):.1f}"]
+
+
+def _messages(name: str) -> str:
+    """Each layer on the first graph, and its speed-ups on the others."""
+    layers: dict[str, list[Case]] = {}
+    for case in _cases_of(name, "accelerated"):
+        if "schema" not in case["case"]:
+            layers.setdefault(case["case"].split()[0], []).append(case)
+    graphs = [case["case"].split()[1] for case in next(iter(layers.values()))]
     rows = (
-        [case["case"].removesuffix(", accelerated"), *_row(case)[1:2], *_row(case)[4:]]
-        for case in _cases_of(name, "accelerated")
+        [layer, *_beside_pyg(first), *(f"{_speed_up(case):.2f}" for case in others)]
+        for layer, (first, *others) in layers.items()
     )
-    return _table(["Case", OURS, "Fastest peer", "Its time", "Speed-up"], rows)
+    return _table(["Layer", OURS, "PyG", *(f"Speed-up, {graph}" for graph in graphs)], rows)
+
+
+def _schemas(name: str) -> str:
+    rows = (
+        [case["case"].removesuffix(" schema, accelerated"), *_beside_pyg(case)]
+        for case in _cases_of(name, "accelerated")
+        if "schema" in case["case"]
+    )
+    return _table(["Model and schema", OURS, "PyG", "Speed-up"], rows)
+
+
+def _sampling(name: str) -> str:
+    rows = (
+        [
+            case["case"].partition(", ")[2].capitalize() or "Plain",
+            *(rounded(case["results"].get(each, {}).get("ms")) for each in (OURS, "plain")),
+        ]
+        for case in load(name)["cases"]
+        if case["case"].startswith("NeighborLoader")
+    )
+    return _table(["Batch", "ms", "A plain one of as many edges"], rows)
+
+
+def _scatter(name: str) -> str:
+    names = OURS, f"{OURS} with its sort", "torch"
+    rows = (
+        [case["case"], *(_time_and_memory(case["results"][each]) for each in names)]
+        for case in load(name)["cases"]
+        if case["case"].startswith("scatter")
+    )
+    return _table(["Case", "On a cached index", "With its sort", "`scatter_reduce`"], rows)
 
 
 def _convs(name: str) -> str:
@@ -190,7 +236,10 @@ _BLOCKS: dict[str, Callable[[str], str]] = {
     "ops": partial(_cases, kind="ops"),
     "steps": _steps,
     "batches": _batches,
-    "accelerated": _accelerated,
+    "messages": _messages,
+    "schemas": _schemas,
+    "sampling": _sampling,
+    "scatter": _scatter,
     "convs": _convs,
     "sweep": _sweep,
     "growth": _growth,

@@ -9,9 +9,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(module, *options):
-    # -P and the appended path keep the checkout's sources from hiding an installed package.
-    start = f"import sys; sys.path.append('.'); from benchmarks.{module} import main; main()"
-    subprocess.run([sys.executable, "-Pc", start, *options], cwd=ROOT, check=True)
+    # With the checkout last on the path, its sources hide no installed package.
+    start = f"import sys; sys.path.append(sys.path.pop(0)); from benchmarks.{module} import main"
+    subprocess.run([sys.executable, "-c", f"{start}; main()", *options], cwd=ROOT, check=True)
 
 
 def test_the_command_checks_agreement_and_writes_json(tmp_path, device):

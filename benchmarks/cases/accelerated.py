@@ -1,6 +1,7 @@
 """What `accelerate` makes of layers that gnnlayers lacks, and of models of many types."""
 
 import copy
+import string
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -34,6 +35,8 @@ _LAYERS: dict[str, tuple[Callable[[int], Any], str | None]] = {
     "EGNN": (own.EGNN, "positions"),
     "MeshBlock": (own.MeshBlock, "features"),
 }
+# With a width, and whether it runs on a CPU too. On the last two the aim is to lose nothing.
+_GRAPHS = ("arxiv", 128, False), ("wn18rr", 64, True), ("cora", 128, True), ("zinc", 128, True)
 # Node types, edge types, nodes of a type and edges of a type: batches from relational databases.
 _SCHEMAS = {
     "small": (4, 6, 8_000, 20_000),
@@ -96,9 +99,10 @@ class _TwoLayers(torch.nn.Module):
 def _tables(layer: str, way: str, schema: str, device: torch.device, width: int = 128) -> Contest:
     """Every step brings new `edge_index` tensors."""
     types, relations, nodes, count = _SCHEMAS[schema]
-    x = {f"t{k}": torch.randn(nodes, width, device=device) for k in range(types)}
+    names = string.ascii_lowercase[:types]  # `to_hetero` would mix up t1 and t11
+    x = {name: torch.randn(nodes, width, device=device) for name in names}
     edges = {
-        (f"t{(k + 1 + k // types) % types}", f"r{k}", f"t{k % types}"): torch.randint(
+        (names[(k + 1 + k // types) % types], f"r{k}", names[k % types]): torch.randint(
             nodes, (2, count), device=device
         )
         for k in range(relations)
@@ -123,7 +127,7 @@ def _tables(layer: str, way: str, schema: str, device: torch.device, width: int 
 CASES = [
     *(
         Case(f"{name} {graph} {width}, accelerated", partial(_message, name, graph, width), on_cpu)
-        for graph, width, on_cpu in (("arxiv", 128, False), ("wn18rr", 64, True))
+        for graph, width, on_cpu in _GRAPHS
         for name in _LAYERS
     ),
     *(

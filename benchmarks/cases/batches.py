@@ -37,7 +37,8 @@ def _epoch(model: Any, loss: Callable[..., Tensor], batches: Iterable[Any], capt
 
 def _lenient(step: Step) -> Step:
     def run() -> Sequence[Tensor]:
-        with gnnlayers.strict(False), warnings.catch_warnings(action="ignore"):
+        with gnnlayers.strict(False), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return step()
 
     return run

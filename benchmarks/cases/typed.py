@@ -27,7 +27,8 @@ def _segment_matmul(name: str, width: int, dtype: torch.dtype, device: torch.dev
 
         forwards["pyg-lib"] = lambda: pyg_lib.ops.segment_matmul(x, ptr, weight)
     ends = ptr[1:].to(device, torch.int32)
-    forwards["torch grouped_mm"] = lambda: torch.nn.functional.grouped_mm(x, weight, offs=ends)
+    if hasattr(torch.nn.functional, "grouped_mm"):
+        forwards["torch grouped_mm"] = lambda: torch.nn.functional.grouped_mm(x, weight, offs=ends)
 
     products = x.numel() * width
     if dtype == torch.bfloat16:
