@@ -105,7 +105,7 @@ for check in "${checks[@]}"; do
       has "install GCC or Clang"
       ;;
     broken-cuda)
-      export CUDAFLAGS="-DkWarp=broken" # which only the kernels stumble over
+      export CUDAFLAGS="-DkWarp=0" # which only the kernels stumble over
       if GNNLAYERS_CUDA=ON install_in broken >/dev/null; then echo "ON has passed" && false; fi
       GNNLAYERS_CUDA=AUTO install_in broken
       unset CUDAFLAGS
