@@ -56,6 +56,7 @@ fetch() {
 suite_on() {
   local home=$kept/$1-env
   [ -d "$home" ] || { fetch "python$2" "python=$2" && "$kept/python$2/bin/python" -m venv "$home"; }
+  "$home/bin/pip" install --quiet "pip>=25.1" # Python 3.10's own lacks -C
   "$home/bin/pip" install --quiet "${@:3}" pytest pytest-xdist hypothesis captum matplotlib onnxscript \
     scikit-build-core pybind11
   "$home/bin/pip" install --quiet onnxruntime || echo "going on without onnxruntime"
