@@ -110,15 +110,23 @@ struct SplitSums {
   GNN_INLINE void merge(const MatmulProblem& p, int part, int64_t element) const {
     const int t = split[part];
     int first = 0;  // the last cut that does not split it
-    for (int later = part; later - first > 1;) {
+    for (int later = split[1] == t ? 1 : part; later - first > 1;) {
       const int middle = (first + later) / 2;
       (split[middle] == t ? later : first) = middle;
     }
-    A sum = 0;
 #ifdef __CUDA_ARCH__
-#pragma unroll 16
+    constexpr int kInFlight = 32;  // there may be hundreds of parts, and each load takes long
+#else
+    constexpr int kInFlight = 1;
 #endif
-    for (int other = first; other < part; ++other) sum += slot(p, other, true)[element];
+    const A* tails = slot(p, 0, true) + element;
+    const int64_t step = 2 * slot_size(p);
+    A sum = 0;
+    for (int other = first; other < part; other += kInFlight) {
+      A terms[kInFlight];
+      for (int i = 0; i < kInFlight; ++i) terms[i] = tails[lesser(other + i, part - 1) * step];
+      for (int i = 0; i < kInFlight; ++i) sum += other + i < part ? terms[i] : 0;
+    }
     sum += slot(p, part, false)[element];
 
     const int64_t matrix = int64_t{p.k} * p.n, at = element % (matrix + p.n);

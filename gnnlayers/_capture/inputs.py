@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gnnlayers._capture.arguments import Arguments, History
 from gnnlayers._capture.axes import Axes, primes_from
-from gnnlayers._capture.dispatch import memory_of
+from gnnlayers._capture.dispatch import memory_of, unobserved
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers.graph import groups_of, note_groups
 
@@ -37,6 +37,14 @@ def _largest(index: Tensor, last: bool) -> int:
     return int(index[-1] if last else index.max())
 
 
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _has_loops(edge_index: Tensor) -> bool:
+    return bool((edge_index[0] == edge_index[1]).any())
+
+
 class Inputs:
     def __init__(self, arguments: Arguments, history: History, device: torch.device) -> None:
         self._axis_of, self._sizes = history.axes(), arguments.sizes
@@ -49,6 +57,7 @@ class Inputs:
         self.counts = torch.empty(len(sizes), dtype=torch.int64, device=device)
         self._device, self._arguments = device, arguments
         self._asked: dict[tuple[int, bool], int] = {}
+        self._loopless: set[int] = set()
 
         self.want_grads = [n for n, tensor in enumerate(arguments.tensors) if tensor.requires_grad]
         self.kept: dict[int, Tensor] = {}  # the caller's own tensors, by their numbers
@@ -107,6 +116,17 @@ class Inputs:
                 return self._asked.setdefault((number, last), value)
         return None
 
+    def are_ends_without_loops(self, first: Tensor, second: Tensor) -> bool:
+        """Whether they are the two rows of such an `edge_index`. Only those calls then fit."""
+        for number, edges in self.buffers.items():
+            if edges.dim() == 2 and len(edges) == 2 and not edges.is_floating_point():
+                with unobserved():
+                    is_it = {*map(_place, (first, second))} == {*map(_place, edges)}
+                    if is_it and not _has_loops(self._arguments.tensors[number]):
+                        self._loopless.add(number)
+                        return True
+        return False
+
     def keep_only(self, used: set[Any]) -> None:
         """Forgets the recorded call, and the buffers whose memory is not among these."""
         self.buffers = {
@@ -128,6 +148,7 @@ class Inputs:
             all(first.length(live) <= second.length(live) for first, second in self.axes.limits)
             and all(tensors[number] is tensor for number, tensor in self.kept.items())
             and all(_largest(tensors[n], last) == v for (n, last), v in self._asked.items())
+            and not any(_has_loops(tensors[number]) for number in self._loopless)
         )
 
     def fill(self, arguments: Arguments) -> None:

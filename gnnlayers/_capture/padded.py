@@ -88,6 +88,7 @@ class Lowering(_Follower):
                 raise Mismatch("reads another tensor each time")
             result = self._known(call)
             result = lower(call) if result is None else result
+            self._note_uniform(call, result)
             self.twins.append(Twin(plain, moved, [t.shape for t in leaves(Tensor, result)]))
             if dispatch.is_random(op, named):
                 self._note_draws(plain.values, list(leaves(Tensor, result)))
@@ -103,6 +104,19 @@ class Lowering(_Follower):
         return (
             None if value is None else torch.full((), value, dtype=like.dtype, device=like.device)
         )
+
+    def _note_uniform(self, call: PaddedCall, result: Any) -> None:
+        """PyG drops self-loops by a mask. In a graph that has none, that changes no shape."""
+        uniform = self._padding.uniform
+        for tensor in leaves(Tensor, dispatch.written(call.op, call.named)):
+            uniform.pop(memory_of(tensor), None)
+        if call.op in (aten.ne.Tensor, aten.eq.Tensor):
+            if self._inputs.are_ends_without_loops(call["self"], call["other"]):
+                uniform[memory_of(result)] = call.op is aten.ne.Tensor
+        elif call.op in (aten.bitwise_not.default, aten.logical_not.default):
+            value = uniform.get(memory_of(call["self"]))
+            if value is not None and call["self"].dtype == torch.bool:
+                uniform[memory_of(result)] = not value
 
     def _note_draws(self, drawn: list[Tensor], results: list[Tensor]) -> None:
         for values, result in zip(drawn, results, strict=True):

@@ -23,6 +23,8 @@ class Padding:
     def __init__(self, axes: Axes, counts: Tensor) -> None:
         self.axes, self.counts, self.device = axes, counts, counts.device
         self._masks: dict[Axis, Tensor] = {}
+        # The step's masks whose live elements all have one known value, by their memory.
+        self.uniform: dict[Any, bool] = {}
 
     def count(self, *axes: Axis) -> Tensor:
         """The product of their live rows."""

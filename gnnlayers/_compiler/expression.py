@@ -97,6 +97,21 @@ class Reshaped(Expression):
 
 
 @dataclass(frozen=True, eq=False)
+class Summed(Expression):
+    """A sum over an axis, as over heads, put off since it may move past the edges' sum."""
+
+    of: Expression
+    dim: int
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.of.tensors
+
+    def replaced(self, change: Change) -> "Summed":
+        return replace(self, of=self.of.replaced(change))
+
+
+@dataclass(frozen=True, eq=False)
 class Mapped(Expression):
     """A linear map of the edges' values, put off since it may move past their sum."""
 

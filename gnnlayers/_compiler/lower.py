@@ -11,7 +11,15 @@ from gnnlayers._backend import accumulator, modes, reshaped_result, snapshot, wa
 from gnnlayers._compiler import dense
 from gnnlayers._compiler import program as programs
 from gnnlayers._compiler.edges import Edges
-from gnnlayers._compiler.expression import Expression, Joined, Leaf, Mapped, Pointwise, Reshaped
+from gnnlayers._compiler.expression import (
+    Expression,
+    Joined,
+    Leaf,
+    Mapped,
+    Pointwise,
+    Reshaped,
+    Summed,
+)
 from gnnlayers._compiler.formula import evaluate, input_of, steps, substituted
 from gnnlayers._compiler.joint import Joint
 from gnnlayers._compiler.launch import Launch
@@ -137,6 +145,10 @@ def _suits_kernels(edges: Edges, value: Pointwise) -> bool:
     return math.prod(value.tail) > NARROW and value.dtype.is_floating_point and edges.has_both_ends
 
 
+def is_stored_by_choice(value: Pointwise) -> bool:
+    return value.leaf is None and math.prod(value.tail) <= NARROW
+
+
 def _shaped(out: Tensor, tail: Sequence[int], is_saved: bool = False) -> Tensor:
     return out.view(len(out), *tail) if is_saved else reshaped_result(out, (len(out), *tail))
 
@@ -165,6 +177,8 @@ def stored(edges: Edges, value: Expression) -> Tensor:
         return _mapped(edges, value)
     if isinstance(value, Reshaped):
         return stored(edges, value.of).reshape(edges.count, *value.tail)
+    if isinstance(value, Summed):
+        return stored(edges, value.of).sum(value.dim)
     assert isinstance(value, Pointwise)
     if not _is_launched(edges, value):
         return _by_torch(edges, value)
@@ -191,6 +205,9 @@ def reduced(edges: Edges, value: Expression, onto: int, reduce: str) -> Tensor:
         return torch.cat([reduced(edges, part, onto, reduce) for part in parts], -1)
     if isinstance(value, Reshaped):
         return reduced(edges, value.of, onto, reduce).reshape(-1, *value.tail)
+    if isinstance(value, Summed) and reduce == "sum":
+        note("rewrite")
+        return reduced(edges, value.of, onto, reduce).sum(value.dim)
     if isinstance(value, Mapped) and reduce == "sum":
         note("rewrite")
         out = dense.linear(reduced(edges, value.of, onto, reduce).to(value.dtype), value.weight)

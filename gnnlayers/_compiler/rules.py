@@ -1,4 +1,4 @@
-"""Rules for the functions that compute: elementwise ones, linear maps and sums over a last axis."""
+"""Rules for the functions that compute: elementwise ones, linear maps and sums over an axis."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 from gnnlayers._backend import FLOATS, modes, snapshot
 from gnnlayers._compiler.builders import BUILDERS
 from gnnlayers._compiler.dense import FASTER
-from gnnlayers._compiler.expression import Leaf, Pointwise
+from gnnlayers._compiler.expression import Leaf, Pointwise, Summed
 from gnnlayers._compiler.formula import input_of, number
 from gnnlayers._compiler.hoist import mapped, node_leaf, on_nodes, safe_rows
 from gnnlayers._compiler.lazy import Lazy
@@ -249,12 +249,16 @@ def along_a_row(trace: Trace, call: Call, input: Any, *args: Any, **kwargs: Any)
 @rule("sum mean")
 def total(trace: Trace, call: Call, input: Lazy, dim: Any, keepdim: bool = False) -> Any:
     value, dims = input.current(), [*dim] if isinstance(dim, list | tuple) else [dim]
-    is_last = input.dim() > 1 and dims in ([-1], [input.dim() - 1])
-    if input.is_computed or not (
-        is_last and isinstance(value, Pointwise) and value.dtype in FLOATS
-    ):
+    if input.is_computed or not (isinstance(value, Pointwise) and value.dtype in FLOATS):
         return None
-    dtype = call.run(lambda each: without_edges(trace, each)).dtype
-    out = summed(trace.edges, replace(value, dtype=dtype))
-    out = out if call.name == "sum" else out / value.tail[-1]
-    return out[..., None] if keepdim else out
+    if len(dims) != 1 or type(dims[0]) is not int or (dim := dims[0] % input.dim()) == 0:
+        return None
+    like = call.run(lambda each: without_edges(trace, each))
+    value, size = replace(value, dtype=like.dtype), input.shape[dim]
+    if dim == input.dim() - 1:
+        out = summed(trace.edges, value)
+        out = out if call.name == "sum" else out / size
+        return out[..., None] if keepdim else out
+    if keepdim or call.name == "mean" or like.dtype != input.dtype:
+        return None
+    return trace.lazy(Summed(tuple(like.shape[1:]), like.dtype, value, dim))

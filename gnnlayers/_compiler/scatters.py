@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import FLOATS, modes
-from gnnlayers._compiler.expression import Leaf, Pointwise
+from gnnlayers._compiler.expression import Expression, Leaf, Pointwise
 from gnnlayers._compiler.lazy import Lazy
-from gnnlayers._compiler.lower import reduced
+from gnnlayers._compiler.lower import is_stored_by_choice, reduced
 from gnnlayers._compiler.route import note, note_scatter
 from gnnlayers._compiler.rules import is_plain
 from gnnlayers._compiler.trace import Call, Trace, rule
@@ -73,7 +73,10 @@ def _total(trace: Trace, src: Tensor, role: int, reduce: str) -> Tensor:
     is_count = src is trace.ones and src.dim() == 1 and reduce == "sum" and not src.requires_grad
     if is_count and modes.is_eager():
         return trace.edges.csr_by(role).check().rowptr.diff().to(src.dtype)
-    value = src.current() if isinstance(src, Lazy) else Pointwise.of(Leaf(src, EDGE))
+    if not isinstance(src, Lazy):
+        value: Expression = Pointwise.of(Leaf(src, EDGE))
+    elif isinstance(value := src.current(), Pointwise) and is_stored_by_choice(value):
+        value = src.computed()  # which a softmax then divides by this sum
     with modes.without_autocast():
         return reduced(trace.edges, value, role, reduce)
 

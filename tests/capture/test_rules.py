@@ -34,6 +34,14 @@ def with_loops(x, b):
     return utils.scatter(messages, edge_index[1], 0, len(x)), messages, messages.mean(0)
 
 
+def without_loops(x, b):
+    weight = x[b.edge_index[0], 0].sigmoid()
+    _, kept = utils.remove_self_loops(b.edge_index, weight)
+    edge_index, filled = utils.add_remaining_self_loops(b.edge_index, weight, num_nodes=len(x))
+    own = weight[b.edge_index[1] == b.edge_index[0]]
+    return kept, kept.mean(), own.sum(), utils.scatter(filled, edge_index[1], 0, len(x))
+
+
 def attention_in_graphs(x, b):
     scores = (x @ x.T).masked_fill(b.batch[:, None] != b.batch, -math.inf)
     return scores.softmax(-1) @ x
@@ -101,6 +109,7 @@ OPS = {
     "fill": lambda x, b: x.index_fill(0, -1 - b.z, 2.0),
     "put": with_put,
     "loops": with_loops,
+    "no loops": without_loops,
     "both ways": both_ways,
     "scatter": lambda x, b: tuple(
         utils.scatter(x[b.edge_index[0]], b.edge_index[1], 0, len(x), reduce)
@@ -186,6 +195,9 @@ LAYERS = {
     "ResGated": (lambda: pyg.ResGatedGraphConv(C, C), on_edges),
     "CGConv": (lambda: pyg.CGConv(C, C, batch_norm=True), with_features),
     "GEN": (lambda: pyg.GENConv(C, C, learn_t=True), with_features),
+    "APPNP": (lambda: pyg.APPNP(2, 0.1), on_edges),
+    "FeaSt": (lambda: pyg.FeaStConv(C, C, heads=3), on_edges),
+    "AGNN": (lambda: pyg.AGNNConv(), on_edges),
     "EdgeConv": (lambda: pyg.EdgeConv(mlp(2 * C)), on_edges),
     "NNConv": (lambda: pyg.NNConv(C, C, nn.Linear(C, C * C)), with_features),
     "GatedGraph": (lambda: pyg.GatedGraphConv(C, 2), on_edges),
@@ -234,7 +246,23 @@ def test_a_loss_on_forces(device, norm):
     assert Twins(net, device).run(batches(4, device)).replays == 2
 
 
+def test_a_batch_with_a_loop_is_not_replayed_as_one_without(device, lenient):
+    given = batches(5, device)
+    given[3].edge_index[1, 7] = given[3].edge_index[0, 7]
+    twins = Twins(Net(lambda net, b: with_loss(without_loops(net.lin(b.x), b))), device)
+    assert twins.run(given[:3]).replays == 1
+    with pytest.warns(gnnlayers.FallbackWarning, match="a shape that depends on the data"):
+        twins.run(given[3:])
+
+
+def edited_mask(x, b):
+    mask = b.edge_index[0] != b.edge_index[1]
+    mask &= b.edge_type > 0
+    return x[b.edge_index[0, mask]]
+
+
 REFUSED = {
+    "depends on the data: aten.index": edited_mask,
     "a shape that depends on the data": lambda x, b: x[b.z > 0],
     "reads a tensor's value": lambda x, b: x * x.sum().item(),
     "reads a tensor's value|computes outside": lambda x, b: x * b.z.tolist()[0],

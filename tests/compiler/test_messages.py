@@ -78,6 +78,11 @@ MESSAGES = {
     "gate": (lambda s, i, j, e, _: (i + j + e).sigmoid() * j * s.gain, "generate"),
     "score": (lambda s, i, j, e, _: j * F.linear((i * j).tanh(), s.gain[None]), "generate match"),
     "attention": (attention, "generate match"),
+    "over heads": (
+        lambda s, i, j, e, _: (heads(j) * e[:, :3, None]).sum(1),
+        "rewrite match",
+    ),
+    "over heads, and on": (lambda s, i, j, e, _: (heads(i * j).sum(-2) * e[:, :4]).sin(), None),
     "towers": (towers, "rewrite match"),
     "halves": (halves, "rewrite match"),
     "edited": (edited, "generate"),

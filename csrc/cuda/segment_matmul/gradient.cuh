@@ -116,15 +116,16 @@ __global__ void __launch_bounds__(Shape::kBlockThreads, Shape::kBlocks)
   }
 }
 
-// Each block of the first launch gets `spread` blocks here, to share its part's elements.
+// Each block of the first launch gets `spread` blocks here, to share its part's elements. The last
+// part comes first, since without a `ptr` it has all the work.
 template <class T>
 __global__ void merge_kernel(const __grid_constant__ Batch batch, int spread) {
   using A = Accumulator<T>;
   const Job& job = batch.jobs[blockIdx.y];
   const int64_t blocks_per_part = job.grid.size() * spread;
-  const int part = blockIdx.x / blocks_per_part;
+  const int part = job.parts - 1 - blockIdx.x / blocks_per_part;
   const SplitSums<A> splits = split_sums_of<A>(job);
-  if (job.parts == 1 || part >= job.parts || !splits.ends_split(part)) return;
+  if (job.parts == 1 || part < 0 || !splits.ends_split(part)) return;
   for (int64_t i = blockIdx.x % blocks_per_part * kThreads + threadIdx.x;
        i < splits.slot_size(job.problem); i += blocks_per_part * kThreads) {
     splits.template merge<T>(job.problem, part, i);

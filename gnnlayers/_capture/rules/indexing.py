@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gnnlayers._backend import FLOATS
 from gnnlayers._capture.axes import Axis
-from gnnlayers._capture.dispatch import DATA_SHAPE
+from gnnlayers._capture.dispatch import DATA_SHAPE, memory_of
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
 from gnnlayers._primitives import LARGEST_TABLE, scatter, table_sum
@@ -119,14 +119,18 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _indices(call: PaddedCall, **options: bool) -> tuple[list[Any], list[int]]:
-    """One for each dim, and the dims whose index is padded. Only a constant mask has positions."""
+    """One for each dim, and the dims whose index is padded. A mask's positions must be known."""
     found: list[Any] = []
     padded, targets = [], call.axes("self")
     for item, index in enumerate(call["indices"]):
         axes: list[Axis] = [] if index is None else call.axes("indices", item)
-        if _is_mask(index):
-            if any(axes):
+        if _is_mask(index) and any(axes):
+            keeps_all = call.padding.uniform.get(memory_of(index))
+            if keeps_all is None or index.dim() > 1:
                 raise Refusal(DATA_SHAPE)
+            index = torch.arange(len(index) * keeps_all, device=index.device)
+            axes = axes if keeps_all else [()]
+        if _is_mask(index):
             found += index.nonzero().T.contiguous().unbind()
         elif index is not None and (any(axes) or targets[len(found)]):
             padded += [len(found)] * any(axes)

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import torch_geometric.nn
 from torch import Tensor
+from torch.nn.functional import linear
 
-from gnnlayers._backend import accumulator, autocast, check_float, snapshot
+from gnnlayers._backend import accumulator, autocast, check_float, modes, snapshot
 from gnnlayers._primitives import Operands, attention
 from gnnlayers.graph import Graph
 from gnnlayers.nn._adjacency import as_edge_index, for_pyg, with_features
-from gnnlayers.nn._children import is_unhooked
+from gnnlayers.nn._children import is_unhooked, unhooked_parameters
 from gnnlayers.nn.conv._attention_conv import AttentionConv, checked_edge_attr
 from gnnlayers.nn.conv._linears import apply_linears
 from gnnlayers.nn.conv._neighbor_conv import Pair, as_pair
@@ -86,8 +87,15 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
     def _mixed(self, out: Tensor, skip: Tensor) -> Tensor:
         if self.lin_beta is None:
             return out + skip
-        gate = self.lin_beta(torch.cat([out, skip, out - skip], -1)).sigmoid()
-        return gate * skip + (1 - gate) * out
+        weight, bias = unhooked_parameters(self.lin_beta) or (None, None)
+        is_wide = out.dtype == skip.dtype == accumulator(out.dtype) and out.shape == skip.shape
+        if weight is None or not is_wide or modes.any_autocast():
+            gate = self.lin_beta(torch.cat([out, skip, out - skip], -1)).sigmoid()
+            return gate * skip + (1 - gate) * out
+        # The same, with a third of the passes over the rows.
+        of_out, of_skip, of_gap = weight.chunk(3, 1)
+        gate = linear(out, of_out + of_gap, bias) + linear(skip, of_skip - of_gap)
+        return out.lerp(skip, gate.sigmoid())
 
     def _unprojected(self, edge_attr: Tensor, edges: int, value: Tensor, copies: int) -> Tensor:
         check_float("edge_attr", edge_attr, None, value.device)
