@@ -10,6 +10,7 @@ from torch_geometric import nn as pyg
 from torch_geometric import utils
 
 import gnnlayers
+from gnnlayers._capture.rules import reductions
 
 from steps import WIDTH, Net, Twins, batches
 
@@ -253,6 +254,24 @@ def test_a_batch_with_a_loop_is_not_replayed_as_one_without(device, lenient):
     assert twins.run(given[:3]).replays == 1
     with pytest.warns(gnnlayers.FallbackWarning, match="a shape that depends on the data"):
         twins.run(given[3:])
+
+
+def test_graphs_of_one_size_may_drop_their_loops_too(device):
+    (first,) = batches(1, device)
+    given = [first.clone() for _ in range(4)]
+    for shift, batch in enumerate(given):
+        batch.edge_index = (batch.edge_index + shift) % batch.num_nodes
+    net = Net(lambda net, b: with_loss(without_loops(net.lin(b.x), b)))
+    assert Twins(net, device).run(given).replays == 2
+
+
+def test_a_tall_product_leaves_out_the_padding(device, monkeypatch):
+    monkeypatch.setattr(reductions, "_suits_our_matmul", lambda like, rows, *_: rows > 3 * C)
+    net = Net(lambda net, b: with_loss((net.lin(b.x), net.lin(torch.cat([b.x, b.edge_attr])))))
+    twins = Twins(net, device).run(batches(3, device))
+    (record,) = twins.ours.step._records
+    products = [c for c in record.program.tape.calls if "gnnlayers.segment_matmul.d" in str(c.op)]
+    assert [call.named.get("ptr") is not None for call in products] == [True, False]
 
 
 def edited_mask(x, b):

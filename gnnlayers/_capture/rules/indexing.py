@@ -124,13 +124,13 @@ def _indices(call: PaddedCall, **options: bool) -> tuple[list[Any], list[int]]:
     padded, targets = [], call.axes("self")
     for item, index in enumerate(call["indices"]):
         axes: list[Axis] = [] if index is None else call.axes("indices", item)
-        if _is_mask(index) and any(axes):
-            keeps_all = call.padding.uniform.get(memory_of(index))
-            if keeps_all is None or index.dim() > 1:
-                raise Refusal(DATA_SHAPE)
+        keeps_all = call.padding.uniform.get(memory_of(index)) if _is_mask(index) else None
+        if keeps_all is not None and index.dim() == 1:
             index = torch.arange(len(index) * keeps_all, device=index.device)
             axes = axes if keeps_all else [()]
         if _is_mask(index):
+            if any(axes):
+                raise Refusal(DATA_SHAPE)
             found += index.nonzero().T.contiguous().unbind()
         elif index is not None and (any(axes) or targets[len(found)]):
             padded += [len(found)] * any(axes)

@@ -134,6 +134,15 @@ def _suits_our_matmul(like: Tensor, rows: int, *widths: int) -> bool:
     return is_tall and is_single and outruns_torchs_product(like.device)
 
 
+def _live_product(call: PaddedCall, left: str, bias: Tensor | None) -> Tensor:
+    """The kernel would compute a NaN of the padding again, and slowly."""
+    a, b, rows = call[left], call["mat2"], call.axes(left)[0]
+    if len(rows) != 1:
+        return segment_matmul(Factors(call.filled(left), b, bias), None)
+    ptr = torch.arange(2, device=a.device) * call.padding.count(rows)
+    return segment_matmul(Factors(a, b[None], bias if bias is None else bias[None]), ptr)
+
+
 @rule(" ".join(_FACTORS), always=True)
 def product(call: PaddedCall) -> Tensor:
     name = call.op.overloadpacket.__name__
@@ -153,7 +162,7 @@ def product(call: PaddedCall) -> Tensor:
             bias is not None and bias.shape == b.shape[1:] and call["alpha"] == call["beta"] == 1
         )
         if (name == "mm" or is_linear) and _suits_our_matmul(a, len(a), *b.shape):
-            return segment_matmul(Factors(a, b, bias), None)
+            return _live_product(call, left, bias)
         return call.run()
     dims = {left: a.dim() - 1, right: max(b.dim() - 2, 0)}
     return call.run(**{name: call.filled(name, 0, [dim]) for name, dim in dims.items()})
