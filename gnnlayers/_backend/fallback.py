@@ -39,15 +39,15 @@ def strict(enabled: bool = True) -> Iterator[None]:
         mode.strict = before
 
 
-@contextlib.contextmanager
-def unasked() -> Iterator[None]:
+class unasked:
     """For kernels that stand in for torch's ops in a user's own code. Such code runs under
     `strict()` by itself, so their backward passes may leave the compiled path there."""
-    before, mode.unasked = mode.unasked, True
-    try:
-        yield
-    finally:
-        mode.unasked = before
+
+    def __enter__(self) -> None:
+        self._before, mode.unasked = mode.unasked, True
+
+    def __exit__(self, *_: object) -> None:
+        mode.unasked = self._before
 
 
 # Marked constant so that torch.compile runs it while tracing, instead of breaking the graph.

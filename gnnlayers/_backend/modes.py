@@ -30,7 +30,6 @@ unobserved = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 any_autocast = torch._C._is_any_autocast_enabled
 current_backward = torch._C._current_graph_task_id
-innermost_function_mode = torch.overrides._get_current_function_mode
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -138,6 +137,26 @@ def is_replayed() -> bool:
         getattr(mode, "replays", False)
         for mode in _python_dispatch._get_current_dispatch_mode_stack()
     )
+
+
+class paused:
+    """Leaves the innermost torch function mode for a while, if it is of this kind. A mode costs a
+    Python call even for a tensor's shape, of which our own code asks many."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __enter__(self) -> Any:
+        """Gives that mode, or None."""
+        mode = torch.overrides._get_current_function_mode()
+        self._mode = mode if isinstance(mode, self._kind) else None
+        if self._mode is not None:
+            self._mode.__exit__(None, None, None)
+        return self._mode
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            self._mode.__enter__()
 
 
 def saved_tensors_hooks() -> Any:

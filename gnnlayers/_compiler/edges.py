@@ -29,6 +29,7 @@ class Edges:
         self.relation: Tensor | None = None
         self.siblings: Any = []  # the results that share a backward; None once the call is over
         self._built: dict[Any, CSR] = {}
+        self._reached: dict[int, Tensor | None] = {}
 
     def role_of(self, index: Any, dim: int = 0) -> int | None:
         """Of a row of `edge_index`, perhaps broadcast so that its edges lie along `dim`."""
@@ -97,8 +98,16 @@ class Edges:
         name, index = "edge_index" if role != RELATION else "index", self.index(role)
         return index_csr(name, index, (self.count,), self.sizes[role], index.device)
 
+    def divisor(self, role: int, dtype: torch.dtype) -> Tensor:
+        """Of a mean: each node's edges at that end, and at least 1."""
+        adj = self.csr_by(role).check()
+        name = f"divisor by {adj.roles[0]} in {dtype}"
+        return adj.part(name, lambda: adj.rowptr.diff().clamp_(min=1).to(dtype))
+
     def reached(self, role: int) -> Tensor | None:
         """Which nodes have an edge at that end; None if all are known to."""
-        arguments = _ROWS.get(role), self.sizes[role]
-        index = self.relation if role == RELATION else self.edge_index
-        return cached(_is_reached, [index], *arguments, device=self.edge_index.device)
+        if role not in self._reached:
+            arguments = _ROWS.get(role), self.sizes[role]
+            index = self.relation if role == RELATION else self.edge_index
+            self._reached[role] = cached(_is_reached, [index], *arguments, device=self.device)
+        return self._reached[role]

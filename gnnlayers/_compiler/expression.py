@@ -49,7 +49,7 @@ class Pointwise(Expression):
 
     @cached_property
     def leaves(self) -> list[Leaf]:
-        return inputs([self.formula])
+        return [self.formula[1]] if self.formula[0] == "input" else inputs([self.formula])
 
     @property
     def leaf(self) -> Leaf | None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_ENDS = "input", "number"  # which have no arguments
+
 
 class Formula(tuple[Any, ...]):
     """A function's name and its arguments; or ("input", key), or ("number", its repr)."""
@@ -30,7 +32,7 @@ class Formula(tuple[Any, ...]):
 
     @property
     def arguments(self) -> tuple["Formula", ...]:
-        return () if self[0] in ("input", "number") else self[1:]
+        return () if self[0] in _ENDS else self[1:]
 
 
 def number(value: float) -> Formula:
@@ -135,8 +137,9 @@ def steps(formulas: Iterable[Formula]) -> list[Formula]:
 
 def _visit(formula: Formula, found: dict[Formula, None]) -> None:
     if formula not in found:
-        for argument in formula.arguments:
-            _visit(argument, found)
+        if formula[0] not in _ENDS:
+            for argument in formula[1:]:
+                _visit(argument, found)
         found[formula] = None
 
 
@@ -148,10 +151,10 @@ def substituted(formula: Formula, new: Mapping[Any, Formula]) -> Formula:
     """With these formulas for its inputs."""
     done: dict[Formula, Formula] = {}
     for step in steps([formula]):
-        arguments = [done[argument] for argument in step.arguments]
-        done[step] = (
-            new[step[1]] if step[0] == "input" else call(step[0], *arguments) if arguments else step
-        )
+        if step[0] in _ENDS:
+            done[step] = new[step[1]] if step[0] == "input" else step
+        else:
+            done[step] = Formula((step[0], *map(done.__getitem__, step[1:])))
     return done[formula]
 
 

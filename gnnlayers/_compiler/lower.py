@@ -204,7 +204,9 @@ def reduced(edges: Edges, value: Expression, onto: int, reduce: str) -> Tensor:
         parts = [_promoted(edges, part, value.dtype) for part in value.parts]
         return torch.cat([reduced(edges, part, onto, reduce) for part in parts], -1)
     if isinstance(value, Reshaped):
-        return reduced(edges, value.of, onto, reduce).reshape(-1, *value.tail)
+        return _shaped(
+            reduced(edges, value.of, onto, reduce).contiguous(), value.tail, reduce != "sum"
+        )
     if isinstance(value, Summed) and reduce == "sum":
         note("rewrite")
         return reduced(edges, value.of, onto, reduce).sum(value.dim)

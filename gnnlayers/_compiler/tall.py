@@ -1,7 +1,6 @@
 """The mode for the rest of a layer's `forward`, which mostly is linear maps of nodes and edges."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,19 +61,6 @@ class TallOps(TorchFunctionMode):
         self._hooks, self._is_watched = modes.saved_tensors_hooks(), is_watched
         self._slice: _Slice | None = None  # the last one
         self._joints: dict[tuple[int, int], tuple[Tensor, Joint]] = {}  # of the last whole
-
-    @staticmethod
-    @contextlib.contextmanager
-    def paused() -> Iterator[None]:
-        """A mode costs a Python call even for a tensor's shape, of which our own code asks many."""
-        if not isinstance(mode := modes.innermost_function_mode(), TallOps):
-            yield
-            return
-        mode.__exit__(None, None, None)
-        try:
-            yield
-        finally:
-            mode.__enter__()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__:

@@ -151,6 +151,11 @@ class Trace(TorchFunctionMode):
             self.edges.siblings = None
         return result
 
+    def is_in_charge(self) -> bool:
+        """A switch of either means a custom Function or a checkpoint, whose ops must be torch's."""
+        is_alike = torch.is_grad_enabled() == self._tracks
+        return is_alike and modes.saved_tensors_hooks() == self.edges.hooks
+
     def _lazies(self) -> list[Lazy]:
         return [lazy for made in self._made if (lazy := made()) is not None]
 
@@ -192,9 +197,7 @@ class Trace(TorchFunctionMode):
         for tensor in tensors[call.name.startswith(("scatter", "index_add")) :]:
             self.zeros.pop(id(tensor), None)
 
-        # A switch of either means a custom Function or a checkpoint, whose ops have to be torch's.
-        is_own = torch.is_grad_enabled() == self._tracks
-        is_own = is_own and modes.saved_tensors_hooks() == self.edges.hooks
+        is_own = self.is_in_charge()
         result = self._by_rule(call, lazies) if is_own else None
         self.ones = result if self.zeros and call.name in ("ones", "new_ones") else None
         if result is not None:

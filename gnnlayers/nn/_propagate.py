@@ -16,8 +16,16 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from gnnlayers._backend import modes, unasked
-from gnnlayers._compiler import WATCHING, TallOps, Trace, is_tall, note_untraced, why_untraceable
-from gnnlayers.nn._pyg import DRIVERS, HOOKS, fuse_conversion
+from gnnlayers._compiler import (
+    WATCHING,
+    TallOps,
+    Trace,
+    aggregate,
+    is_tall,
+    note_untraced,
+    why_untraceable,
+)
+from gnnlayers.nn._pyg import DRIVERS, HOOKS, REDUCE_OF, fuse_conversion
 
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
@@ -74,7 +82,7 @@ def _driver(stock: type, name: str) -> Callable[..., Any]:
         if _is_small(edge_index, (*args[1:], *kwargs.values())):
             note_untraced("the graph is too small to gain")
             return own(self, *args, **kwargs)
-        with TallOps.paused():
+        with modes.paused(TallOps):
             if (reason := _why_watched(self) or why_untraceable(edge_index)) is None:
                 with unasked():
                     return Trace(edge_index).run(lambda: own(self, *args, **kwargs))
@@ -85,12 +93,28 @@ def _driver(stock: type, name: str) -> Callable[..., Any]:
     return run
 
 
+def _aggregate(stock: Any) -> Callable[..., Any]:
+    plain = MessagePassing.aggregate
+
+    @functools.wraps(plain)
+    def run(self: Any, inputs: Any, index: Any, ptr: Any = None, dim_size: Any = None) -> Any:
+        if ptr is None and not torch.compiler.is_compiling() and stock.aggregate is plain:
+            module = self._modules.get("aggr_module")
+            if (reduce := REDUCE_OF.get(type(module))) is not None:
+                out = aggregate(inputs, index, self.node_dim, dim_size, reduce)
+                if out is not None:
+                    return out
+        return stock.aggregate(self, inputs, index, ptr, dim_size)
+
+    return run
+
+
 def _forward(stock: Any) -> Callable[..., Any]:
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (modes.is_eager() and any(map(is_tall, (*args, *kwargs.values())))):
             return stock.forward(self, *args, **kwargs)
-        with unasked(), TallOps.paused(), TallOps(lambda: _why_watched(self) is not None):
+        with unasked(), modes.paused(TallOps), TallOps(lambda: _why_watched(self) is not None):
             return stock.forward(self, *args, **kwargs)
 
     return forward
@@ -169,4 +193,6 @@ def traced(stock: Any) -> type:
         "__qualname__": stock.__qualname__,
         "__doc__": stock.__doc__,
     }
+    if stock.aggregate is MessagePassing.aggregate:
+        members["aggregate"] = _aggregate(stock)
     return type(stock)(stock.__name__, (stock, Traced), members)

@@ -13,9 +13,10 @@ from support import native_calls
 from tracing import NODES, Layer, arguments, assert_follows_pyg
 
 
-def ops_of(layer, given):
+def ops_of(layer, given, accelerated=True):
+    layer = gnnlayers.accelerate(layer) if accelerated else layer
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        gnnlayers.accelerate(layer)(*given).sum().backward()
+        layer(*given).sum().backward()
     return [event.name for event in profile.events()]
 
 
@@ -37,6 +38,20 @@ def test_a_mean_takes_its_counts_from_the_sorted_graph(device):
     with native_calls() as calls:
         gnnlayers.accelerate(layer)(*given)
     assert calls.count("spmm") == 1
+
+
+@pytest.mark.parametrize("aggr", ["sum", "mean", "min", "max"])
+def test_a_plain_aggregation_makes_no_zeros(device, aggr):
+    layer, given = Layer(lambda s, i, j, e, _: j * e, aggr).to(device), arguments(device)
+    assert_follows_pyg(layer, given, order=2)
+    assert "aten::new_zeros" in ops_of(layer, given, accelerated=False)
+    assert "aten::new_zeros" not in ops_of(layer, given)
+
+
+def test_a_mean_counts_at_the_end_that_it_flows_to(device):
+    given = arguments(device)
+    for flow in ("source_to_target", "target_to_source"):
+        assert_follows_pyg(Layer(lambda s, i, j, e, _: i * j, "mean", flow=flow).to(device), given)
 
 
 @pytest.mark.parametrize(
