@@ -7,7 +7,7 @@ import torch_geometric.nn as _stock
 
 from gnnlayers._moved import alias_modules as _alias_modules
 from gnnlayers.nn import conv, dense, norm, pool
-from gnnlayers.nn._pyg import forwarding as _forwarding
+from gnnlayers.nn._names import forwarding as _forwarding
 from gnnlayers.nn.conv import *  # noqa: F403
 from gnnlayers.nn.dense import *  # noqa: F403
 from gnnlayers.nn.norm import *  # noqa: F403

@@ -9,7 +9,6 @@ import itertools
 import operator
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch_geometric
@@ -61,17 +60,6 @@ def _is_generated(method: Any) -> bool:
 
 def _has_pygs_drivers(module: str | None) -> bool:
     return module is not None and (module.endswith(_GENERATED) or module.startswith(_PYG))
-
-
-def forwarding(own: dict[str, Any], stock: ModuleType) -> tuple[Any, Any]:
-    """`__getattr__` and `__dir__` for a package that has the public names of PyG's too."""
-
-    def get(name: str) -> Any:
-        if name.startswith("_") or not hasattr(stock, name):
-            raise AttributeError(f"module {own['__name__']!r} has no attribute {name!r}")
-        return getattr(stock, name)
-
-    return get, lambda: sorted({*own, *(name for name in dir(stock) if not name.startswith("_"))})
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import torch_geometric.nn.conv as _stock
 
-from gnnlayers.nn._pyg import forwarding as _forwarding
+from gnnlayers.nn._names import forwarding as _forwarding
 from gnnlayers.nn.conv.gat_conv import GATConv
 from gnnlayers.nn.conv.gatv2_conv import GATv2Conv
 from gnnlayers.nn.conv.gcn_conv import GCNConv

@@ -2,7 +2,7 @@
 
 import torch_geometric.nn.dense as _stock
 
-from gnnlayers.nn._pyg import forwarding as _forwarding
+from gnnlayers.nn._names import forwarding as _forwarding
 from gnnlayers.nn.dense.hetero_dict_linear import HeteroDictLinear
 from gnnlayers.nn.dense.hetero_linear import HeteroLinear
 

@@ -21,8 +21,11 @@ from gnnlayers.nn._pyg import DropIn
 __all__ = ["HeteroDictLinear"]
 
 
-def _needs_torch(x: Tensor) -> bool:
-    return isinstance(x, Tensor) and (x.layout != torch.strided or x.is_complex())
+def _why_by_child(lin: torch.nn.Module, x: Tensor) -> str | None:
+    is_unusual = isinstance(x, Tensor) and (x.layout != torch.strided or x.is_complex())
+    if is_unusual or not is_unhooked(lin):
+        return "a child is hooked or replaced, or its input unusual"
+    return why_without_kernels(x)
 
 
 class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
@@ -45,10 +48,7 @@ class HeteroDictLinear(DropIn, torch_geometric.nn.HeteroDictLinear):
             name, x = f"x_dict[{key!r}]", x_dict[key]
             if getattr(lin, "in_channels", 0) == -1 and isinstance(x, Tensor):
                 outs[key] = lin(x)  # a lazy child takes its width from its first call
-            elif not is_unhooked(lin) or _needs_torch(x):
-                fall_back("HeteroDictLinear", "a child is hooked or replaced, or its input unusual")
-                outs[key] = lin(x)
-            elif (reason := why_without_kernels(x)) is not None:
+            elif (reason := _why_by_child(lin, x)) is not None:
                 fall_back("HeteroDictLinear", reason)
                 outs[key] = lin(x)
             else:

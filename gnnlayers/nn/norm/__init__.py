@@ -2,7 +2,7 @@
 
 import torch_geometric.nn.norm as _stock
 
-from gnnlayers.nn._pyg import forwarding as _forwarding
+from gnnlayers.nn._names import forwarding as _forwarding
 from gnnlayers.nn.norm.graph_norm import GraphNorm
 from gnnlayers.nn.norm.graph_size_norm import GraphSizeNorm
 from gnnlayers.nn.norm.instance_norm import InstanceNorm

@@ -2,7 +2,7 @@
 
 import torch_geometric.nn.pool as _stock
 
-from gnnlayers.nn._pyg import forwarding as _forwarding
+from gnnlayers.nn._names import forwarding as _forwarding
 from gnnlayers.nn.pool.glob import global_add_pool, global_max_pool, global_mean_pool
 
 __all__ = ["global_add_pool", "global_max_pool", "global_mean_pool"]
