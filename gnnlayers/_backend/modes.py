@@ -149,7 +149,7 @@ class paused:
     def __enter__(self) -> Any:
         """Gives that mode, or None."""
         mode = torch.overrides._get_current_function_mode()
-        self._mode = mode if isinstance(mode, self._kind) else None
+        self._mode: Any = mode if isinstance(mode, self._kind) else None
         if self._mode is not None:
             self._mode.__exit__(None, None, None)
         return self._mode

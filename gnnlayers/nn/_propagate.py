@@ -30,6 +30,7 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS, REDUCE_OF, fuse_conversion
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
 LEAST_ELEMENTS = {False: 1 << 23, True: 1 << 26}
+_DENSE_SHARE = 1 / 16  # of those, from which on the layer's linear maps are taken over
 
 
 def _width(values: Iterable[Any]) -> int:
@@ -72,6 +73,11 @@ def _is_small(edge_index: Any, given: Iterable[Any]) -> bool:
     )
 
 
+def _is_large(value: Any) -> bool:
+    """Whether our product of its rows would save more than the Python of the call costs."""
+    return is_tall(value) and value.numel() >= _DENSE_SHARE * LEAST_ELEMENTS[value.is_cuda]
+
+
 def _driver(stock: type, name: str) -> Callable[..., Any]:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Looked up at each call, since PyG generates it when the first layer is made.
@@ -112,7 +118,10 @@ def _aggregate(stock: Any) -> Callable[..., Any]:
 def _forward(stock: Any) -> Callable[..., Any]:
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (modes.is_eager() and any(map(is_tall, (*args, *kwargs.values())))):
+        has_weights = self._parameters or self._modules.keys() - {"aggr_module"}
+        if not (
+            has_weights and modes.is_eager() and any(map(_is_large, (*args, *kwargs.values())))
+        ):
             return stock.forward(self, *args, **kwargs)
         with unasked(), modes.paused(TallOps), TallOps(lambda: _why_watched(self) is not None):
             return stock.forward(self, *args, **kwargs)
