@@ -102,8 +102,10 @@ def gsddmm(
     Args:
         graph: A `Graph` or an `edge_index`.
         op: As in `gspmm`, or dot, which sums the product over the last axis and keeps it as 1.
-        lhs_data, rhs_data: [rows of the target, *], broadcast as in `gspmm`.
-        lhs_target, rhs_target: u (an edge's source), v (its target) or e (the edge itself).
+        lhs_data: [rows of its target, *].
+        rhs_data: Likewise. The two broadcast as in `gspmm`.
+        lhs_target: u (an edge's source), v (its target) or e (the edge itself).
+        rhs_target: Likewise.
 
     >>> x = torch.tensor([[1.0, 2], [3, 4]])
     >>> gsddmm(torch.tensor([[0, 1], [1, 1]]), "dot", x, x).tolist()

@@ -46,8 +46,10 @@ def sampled_add(
     """`left[left_index] + right[right_index]`. Without an index, an operand gives its rows in turn.
 
     Args:
-        left, right: [rows, *]. The axes after the first broadcast, counted from the last.
-        left_index, right_index: Integers [M]. Their sorting is cached.
+        left: [rows, *].
+        right: Likewise. The axes after the first broadcast, counted from the last.
+        left_index: Integers [M]. Their sorting is cached.
+        right_index: Likewise.
 
     >>> sampled_add(torch.tensor([1.0, 2]), torch.ones(3), torch.tensor([1, 1, 0])).tolist()
     [3.0, 3.0, 2.0]

@@ -50,7 +50,7 @@ CAUSES = [
 
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize(("name", "reason", "make"), CAUSES[:-1])
-def test_what_cannot_be_fused_has_pygs_behaviour(device, name, reason, make):
+def test_what_cannot_be_fused_has_pygs_behavior(device, name, reason, make):
     conv, stock = (make(getattr(family, name)).to(device) for family in (nn, pyg))
     stock.load_state_dict(conv.state_dict())
     x, (edge_index, edge_type) = leaf(40, 4, device=device), awkward_graph(device, hub=5)

@@ -98,7 +98,7 @@ def test_a_graph_without_edges_gives_the_bias(device):
     assert all(grad is None or grad.isfinite().all() for grad in grads)
 
 
-def test_l2_is_initialised():
+def test_l2_is_initialized():
     assert torch.equal(nn.RGATConv(8, 4, 2).l2, torch.full((4, 4), 0.25))
 
 

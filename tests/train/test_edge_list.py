@@ -46,7 +46,7 @@ def test_relations_and_directions():
     assert (3, 2, 5) in edges_of(load(edges=edges))
 
 
-def test_labelled_nodes_are_split_by_a_seed():
+def test_labeled_nodes_are_split_by_a_seed():
     nodes = "\n".join(["node,label", *[f"{i},{i % 3 or ''}" for i in range(30)]])
     first, again, other = (load(nodes, "1,2", split_seed=seed)._splits for seed in (0, 0, 1))
     ids = [ids.tolist() for ids, _ in first.values()]

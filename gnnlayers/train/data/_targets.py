@@ -51,7 +51,7 @@ class Target:
         return y * y.new_tensor(self.scale) + y.new_tensor(self.center)
 
 
-def labelled(y: Tensor) -> np.ndarray:
+def labeled(y: Tensor) -> np.ndarray:
     return (y >= 0 if y.dim() == 1 else ~y.isnan().all(1)).numpy()
 
 

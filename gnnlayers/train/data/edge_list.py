@@ -6,7 +6,7 @@ import torch
 
 from gnnlayers.train._report import count, warn
 from gnnlayers.train.data._graph_tables import GraphFiles, GraphTables
-from gnnlayers.train.data._labelled_rows import read_labelled_rows
+from gnnlayers.train.data._labeled_rows import read_labeled_rows
 from gnnlayers.train.data._node_tables import report_giveaways
 from gnnlayers.train.data._splits import SPLITS, name_keys
 from gnnlayers.train.data._targets import Objective
@@ -31,7 +31,7 @@ class EdgeListData(NodeData):
         name: A folder in `root`, or its path.
         root: The folder of data sets.
         undirected: Whether messages also run against each edge.
-        split_seed: Draws the splits of the labelled nodes, where no column gives them.
+        split_seed: Draws the splits of the labeled nodes, where no column gives them.
         num_neighbors: See `NodeData`, as for `batch_size`, `keep_on_host` and `objective`.
         nodes: Names the file of nodes and its columns, where they are called otherwise.
         edges: The same for the edges.
@@ -70,13 +70,13 @@ class EdgeListData(NodeData):
 
     def _read_again(self) -> None:
         sources = self._files.node_sources(True, self._verbatim)
-        node_type = _labelled_type(sources) if self._files.typed else PLAIN
+        node_type = _labeled_type(sources) if self._files.typed else PLAIN
         roles = {node_type: {"label": LABEL, "split": SPLIT}}
         edges = self._files.edge_sources(self._verbatim)
         tables = GraphTables(sources, roles, edges, {}, self._trained)
 
         table, keys = tables.nodes[node_type], name_keys(tables.names[node_type])
-        rows = read_labelled_rows(table, keys, "node", self._objective, self._seed, self._trained)
+        rows = read_labeled_rows(table, keys, "node", self._objective, self._seed, self._trained)
         train = rows.split.rows("train")
         fitted = {node_type: train.numpy()}
         whole = tables.encode(fitted, {}, self._scale, self._undirected, self._join_types)
@@ -98,7 +98,7 @@ class EdgeListData(NodeData):
         """Nothing, since these nodes are matched by name."""
 
 
-def _labelled_type(sources: dict[str, Source]) -> str:
+def _labeled_type(sources: dict[str, Source]) -> str:
     types = [key for key, source in sources.items() if source.options.label or len(sources) == 1]
     if len(types) != 1:
         raise ValueError(f"exactly one of node_tables must have a label, got {listing(types) or 0}")

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from gnnlayers.train.data._labelled_rows import read_labelled_rows
+from gnnlayers.train.data._labeled_rows import read_labeled_rows
 from gnnlayers.train.data._splits import SPLITS, name_keys
 from gnnlayers.train.data._targets import Objective
 from gnnlayers.train.data.graph_set import GraphSetData
@@ -58,7 +58,7 @@ class MoleculeTableData(GraphSetData):
         table.note_dropped(~molecules.parsed, "molecule", "that did not parse")
         table.keep(molecules.parsed)
         keys, objective = name_keys(molecules.canonical), self._objective
-        rows = read_labelled_rows(table, keys, "molecule", objective, self._seed, self._trained)
+        rows = read_labeled_rows(table, keys, "molecule", objective, self._seed, self._trained)
         for graph, y in zip(molecules.graphs, rows.y.split(1), strict=True):
             graph.y = y
         ids = {split: rows.split.rows(split).tolist() for split in SPLITS}

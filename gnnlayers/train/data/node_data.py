@@ -1,4 +1,4 @@
-"""PyG's one-graph data sets as full or sampled batches of labelled nodes."""
+"""PyG's one-graph data sets as full or sampled batches of labeled nodes."""
 
 import zlib
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class NodeData(OneGraphData):
         num_neighbors: If given, a batch is the sampled neighborhood of some of a split's nodes,
             with so many edges of each type for a node at each hop. Without features, its `x` is
             the nodes' ids.
-        batch_size: The labelled nodes in a sampled batch, over all devices.
+        batch_size: The labeled nodes in a sampled batch, over all devices.
         keep_on_host: Samples on the CPU, for a graph that the device cannot hold.
         objective: What the labels are. The command takes it from the task.
         join_types: Gives the network all types as one graph, with a relation for each edge type.

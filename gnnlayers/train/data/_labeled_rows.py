@@ -20,7 +20,7 @@ from gnnlayers.train.data._splits import (
 from gnnlayers.train.data._targets import (
     Objective,
     Target,
-    labelled,
+    labeled,
     read_target,
     report_classes,
     strata,
@@ -28,7 +28,7 @@ from gnnlayers.train.data._targets import (
 from gnnlayers.train.readers._tables import Table
 
 
-class LabelledRows(NamedTuple):
+class LabeledRows(NamedTuple):
     target: Target
     y: Tensor  # as a network should give it
     split: Split
@@ -39,14 +39,14 @@ class LabelledRows(NamedTuple):
         return len(self.target.classes) if self.y.dim() == 1 else self.y.size(1)
 
 
-def read_labelled_rows(
+def read_labeled_rows(
     table: Table,
     keys: np.ndarray,
     noun: str,
     objective: Objective,
     seed: int,
     trained: dict[str, Any],
-) -> LabelledRows:
+) -> LabeledRows:
     """`keys` identify the rows, and `trained` is a checkpoint's record or is empty."""
     if trained.get("objective", objective) != objective:
         raise ValueError(f"ckpt_path predicts {trained['objective']}, but the task has {objective}")
@@ -54,7 +54,7 @@ def read_labelled_rows(
     before = Target(**trained["target"]) if any(trained.get("target", {}).values()) else None
     assigned = np.zeros(len(table), bool) if given is None else given != NONE
     target, y = read_target(table, objective, before, assigned)
-    has_label, subject = labelled(y), f"{table.source.path} has"
+    has_label, subject = labeled(y), f"{table.source.path} has"
     if not has_label.all():
         for column in table.roles["label"]:
             table.uses[column] += f"; {count(int((~has_label).sum()), 'row')} without"
@@ -65,11 +65,11 @@ def read_labelled_rows(
         parts = np.where(has_label, given, NONE)
     elif table.source.verbatim:
         rows = torch.from_numpy(np.flatnonzero(has_label))
-        parts = parts_of(seeded_split(rows, seed, subject, f"labelled {noun}s"), len(table))
+        parts = parts_of(seeded_split(rows, seed, subject, f"labeled {noun}s"), len(table))
     else:
         parts, groups = np.full(len(table), NONE), strata(y, objective)[has_label]
         parts[has_label] = stratified_parts(
-            keys[has_label], groups, seed, subject, f"labelled {noun}s"
+            keys[has_label], groups, seed, subject, f"labeled {noun}s"
         )
     split = Split(parts, keys, seed if given is None else None, noun).following(
         trained.get("split")
@@ -78,11 +78,11 @@ def read_labelled_rows(
     # A checkpoint may be scored on a table that has nothing but a test.
     for name in ["test"] if before else ["train", "test"]:
         if not len(split.rows(name)):
-            raise ValueError(f"{subject} no labelled {noun}s in its {name} split")
+            raise ValueError(f"{subject} no labeled {noun}s in its {name} split")
     if shared := np.isin(keys[split.parts == TEST], keys[split.parts == TRAIN]).sum():
         warn(f"{subject} {count(int(shared), f'test {noun}')} in its train split too")
     if before is None and objective == "numbers":
         target.fit_scale(y[split.rows("train")])
     if before is None and objective == "classes":
         report_classes(target, y, split.rows("train"))
-    return LabelledRows(target, target.scaled(y), split)
+    return LabeledRows(target, target.scaled(y), split)
