@@ -45,13 +45,13 @@ class _Result(NamedTuple):
 
 def _result_of(trace: Trace, call: Call, tensors: list[Tensor], asks_torch: bool) -> _Result | None:
     """None if torch would refuse the call, which it then does with the real shapes."""
-    first, axes = tensors[0], max(tensor.dim() for tensor in tensors)
-    widest = max((tensor.shape for tensor in tensors), key=torch.Size.numel)
+    first, shapes = tensors[0], {tensor.shape for tensor in tensors}
+    axes, widest = max(map(len, shapes)), max(shapes, key=torch.Size.numel)
     is_usual = first.dtype in FLOATS and len(widest) == axes and widest[0] == trace.edges.count
-    for tensor in tensors:
-        sizes = zip(tensor.shape[::-1], widest[::-1], strict=False)
-        is_alike = (tensor.dtype, tensor.device) == (first.dtype, first.device)
-        is_usual = is_usual and is_alike and all(own in (1, size) for own, size in sizes)
+    is_usual = is_usual and len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1
+    for shape in shapes - {widest}:
+        sizes = zip(shape[::-1], widest[::-1], strict=False)
+        is_usual = is_usual and all(own in (1, size) for own, size in sizes)
     if is_usual and not (asks_torch or modes.any_autocast()):
         return _Result(tuple(widest[1:]), first.dtype)
     try:
@@ -63,11 +63,16 @@ def _result_of(trace: Trace, call: Call, tensors: list[Tensor], asks_torch: bool
 
 def _hoisted(trace: Trace, call: Call, tensors: list[Tensor], axes: int) -> Pointwise | None:
     """The very function on the nodes, if it reads one end and constants."""
-    leaves = {id(t): node_leaf(trace.edges, t.current()) for t in tensors if isinstance(t, Lazy)}
-    ends = {None if leaf is None else leaf.by for leaf in leaves.values()}
-    has_edges = any(id(t) not in leaves and t.dim() == axes and len(t) != 1 for t in tensors)
-    if has_edges or len(ends) > 1 or (by := ends.pop()) is None:
-        return None
+    leaves, by = {}, None
+    for tensor in tensors:
+        if isinstance(tensor, Lazy):
+            leaf = node_leaf(trace.edges, tensor.current())
+            if leaf is None or by not in (None, leaf.by):
+                return None
+            leaves[id(tensor)], by = leaf, leaf.by
+        elif tensor.dim() == axes and len(tensor) != 1:
+            return None
+    assert by is not None
 
     def rows(value: Any) -> Any:
         if (leaf := leaves.get(id(value))) is None:
@@ -138,7 +143,7 @@ def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
         args = (*args[1:2], *args[:1], *args[2:])
     given = [*args, *kwargs.values()]
     tensors = [value for value in given if isinstance(value, Tensor)]
-    axes, first = max(tensor.dim() for tensor in tensors), given[0]
+    axes, first = max([len(tensor.shape) for tensor in tensors]), given[0]
     if not (takes(build, len(args), *kwargs) and _has_usual_arguments(call, given, axes)):
         return None
     if call.in_place and (not isinstance(first, Lazy) or first.is_computed or first.has_aliases):
