@@ -17,7 +17,7 @@ SETTINGS := $(GNNLAYERS_CUDA)-$(GNNLAYERS_CUDA_ARCHS)
 INSTALLED := .venv/installed-$(SETTINGS)
 PROGRESS := grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\]|gnnlayers:|Successfully installed)'
 
-.PHONY: demo test install lint format benchmark
+.PHONY: demo test install lint format benchmark site
 
 demo: GNNLAYERS_CPU = AUTO
 demo: install
@@ -29,6 +29,9 @@ test: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks
+
+site: .venv/ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: install
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 """Seeded inputs. Those named after public data sets have their sizes and skew, but no locality."""
 
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,12 +60,13 @@ def _sample(shares: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return torch.bucketize(draws, shares.cumsum(0)[:-1].to(device))
 
 
-def graph(name: str, device: torch.device) -> TypedEdges:
+def graph(name: str, device: torch.device, scale: float = 1.0) -> TypedEdges:
     """Unsorted edges whose ends follow a power law, and whose types follow Zipf's."""
     if name == "zinc":  # a batch of 128
         batch = Batch.from_data_list(molecules(128)).to(device)
         return TypedEdges(batch.edge_index, batch.edge_attr, batch.num_nodes, 4)
-    nodes, edges, degree, relations = _GRAPHS[name]
+    *counts, relations = _GRAPHS[name]
+    nodes, edges, degree = (math.ceil(count * scale) for count in counts)
     generator = torch.Generator(device).manual_seed(0)
     names = torch.randperm(nodes, generator=generator, device=device)
     ranks = _sample(_shares(nodes, _exponent_for(nodes, degree / edges)), 2 * edges, generator)

@@ -1,256 +1,19 @@
 """Rewrites the manual's tables and charts from the JSON files in benchmarks/results."""
 
-import json
 import re
-import statistics
-from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from benchmarks.goals import NEAR
-from benchmarks.harness import OURS
-from benchmarks.timing import rounded
+from benchmarks.tables import BLOCKS, load
 
-RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
-
-Case = dict[str, Any]
-
-
-def load(name: str) -> dict[str, Any]:
-    return json.loads((RESULTS / f"{name}.json").read_text())
-
-
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
-
-
-def _time_and_memory(result: dict[str, Any] | None) -> str:
-    if result is None:
-        return ""
-    if "failed" in result:
-        return "out of memory" if "memory" in result["failed"] else "fails"
-    return f"{rounded(result['ms'])} [{result['peak_mib']:,.0f}]"
-
-
-def _fastest_peer(case: Case) -> tuple[str, dict[str, Any] | None]:
-    peers = [item for item in case["results"].items() if not item[0].startswith(OURS)]
-    return min(peers, key=lambda peer: peer[1].get("ms", float("inf")), default=("", None))
-
-
-def _row(case: Case) -> list[str]:
-    ours, (name, peer) = case["results"][OURS], _fastest_peer(case)
-    goal = rounded(case["goal_ms"])
-    return [
-        case["case"],
-        _time_and_memory(ours),
-        f"{case['floor_ms'] / ours['ms']:.0%}",
-        f"**{goal}**" if goal and ours["ms"] > NEAR * case["goal_ms"] else goal,
-        name,
-        _time_and_memory(peer),
-        f"{peer['ms'] / ours['ms']:.1f}" if peer and "ms" in peer else "",
-    ]
-
-
-def _kind(case: Case) -> str:
-    if case["case"].endswith(" step"):
-        return "steps"
-    if case["case"].endswith(", a batch"):
-        return "batches"
-    if case["case"].endswith(", accelerated"):
-        return "accelerated"
-    return "layers" if re.match(r"\w+(Conv|Linear)", case["case"]) else "ops"
-
-
-def _cases_of(name: str, kind: str) -> list[Case]:
-    return [case for case in load(name)["cases"] if _kind(case) == kind]
-
-
-def _cases(name: str, kind: str) -> str:
-    header = ["Case", OURS, "Floor", "Goal", "Fastest peer", "Its time", "Speed-up"]
-    cases = _cases_of(name, kind)
-    rows = [_row(case) for case in cases]
-    if kind == "layers":
-        header.append("`Graph`, MiB")
-        for row, case in zip(rows, cases, strict=True):
-            row.append(f"{case['graph_mib']:,.0f}" if "graph_mib" in case else "")
-    return _table(header, rows)
-
-
-def _machine(name: str) -> str:
-    report = load(name)
-    rates = dict(report["ceilings"])
-    copy = f"a copy moves {rates.pop('bandwidth') / 1e9:,.0f} GB/s"
-    products = ", ".join(
-        f"{rounded(rate / 1e12)} TFLOP/s in {kind}" for kind, rate in rates.items()
-    )
-    gaps = [c["results"][OURS]["ms"] / c["goal_ms"] for c in report["cases"] if c["goal_ms"]]
-    return (
-        f"{report['device']}, torch {report['torch']}, PyG {report['torch-geometric']}.\n"
-        f"There, {copy}, and a dense product runs at {products}.\n"
-        f"{sum(gap <= NEAR for gap in gaps)} of the {len(gaps)} cases that have a goal are within "
-        f"{NEAR - 1:.0%} of it."
-    )
-
-
-def _steps(name: str) -> str:
-    cases = _cases_of(name, "steps")
-    names = list(dict.fromkeys(name for case in cases for name in case["results"]))
-    rows = (
-        [
-            case["case"].removesuffix(" step"),
-            *(_time_and_memory(case["results"].get(n)) for n in names),
-        ]
-        for case in cases
-    )
-    return _table(["Model", *names], rows)
-
-
-def _batches(name: str) -> str:
-    """Without memory, since a replay allocates none."""
-    cases = _cases_of(name, "batches")
-    names = list(dict.fromkeys(name for case in cases for name in case["results"]))
-    rows = (
-        [
-            case["case"].removesuffix(", a batch"),
-            *(rounded(case["results"].get(n, {}).get("ms")) for n in names),
-            f"{_speed_up(case):.1f}",
-        ]
-        for case in cases
-    )
-    return _table(["Model and batch size", *names, "Speed-up"], rows)
-
-
-def _speed_up(case: Case) -> float:
-    return case["results"]["PyG"]["ms"] / case["results"][OURS]["ms"]
-
-
-def _beside_pyg(case: Case) -> list[str]:
-    times = [_time_and_memory(case["results"][name]) for name in (OURS, "PyG")]
-    return [*times, f"{_speed_up(case):.1f}"]
-
-
-def _messages(name: str) -> str:
-    """Each layer on the first graph, and its speed-ups on the others."""
-    layers: dict[str, list[Case]] = {}
-    for case in _cases_of(name, "accelerated"):
-        if "schema" not in case["case"]:
-            layers.setdefault(case["case"].split()[0], []).append(case)
-    graphs = [case["case"].split()[1] for case in next(iter(layers.values()))]
-    rows = (
-        [layer, *_beside_pyg(first), *(f"{_speed_up(case):.2f}" for case in others)]
-        for layer, (first, *others) in layers.items()
-    )
-    return _table(["Layer", OURS, "PyG", *(f"Speed-up, {graph}" for graph in graphs)], rows)
-
-
-def _schemas(name: str) -> str:
-    rows = (
-        [case["case"].removesuffix(" schema, accelerated"), *_beside_pyg(case)]
-        for case in _cases_of(name, "accelerated")
-        if "schema" in case["case"]
-    )
-    return _table(["Model and schema", OURS, "PyG", "Speed-up"], rows)
-
-
-def _sampling(name: str) -> str:
-    rows = (
-        [
-            case["case"].partition(", ")[2].capitalize() or "Plain",
-            *(rounded(case["results"].get(each, {}).get("ms")) for each in (OURS, "plain")),
-        ]
-        for case in load(name)["cases"]
-        if case["case"].startswith("NeighborLoader")
-    )
-    return _table(["Batch", "ms", "A plain one of as many edges"], rows)
-
-
-def _scatter(name: str) -> str:
-    names = OURS, f"{OURS} with its sort", "torch"
-    rows = (
-        [case["case"], *(_time_and_memory(case["results"][each]) for each in names)]
-        for case in load(name)["cases"]
-        if case["case"].startswith("scatter")
-    )
-    return _table(["Case", "On a cached index", "With its sort", "`scatter_reduce`"], rows)
-
-
-def _convs(name: str) -> str:
-    rows = (
-        [
-            row["layer"],
-            ", ".join(row["route"]) or "PyG's code",
-            rounded(row["ms"]),
-            rounded(row.get("pyg_ms")),
-            f"{row['pyg_ms'] / row['ms']:.1f}" if "pyg_ms" in row else "",
-        ]
-        for row in load(name)["layers"]
-    )
-    return _table(["Layer", "Route", OURS, "PyG", "Speed-up"], rows)
-
-
-def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:
-    """A row for each layer, and a column for each graph."""
-    layers, graphs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("layer", "graph"))
-    lines = (
-        [
-            layer,
-            *(cell([r for r in rows if (r["layer"], r["graph"]) == (layer, g)]) for g in graphs),
-        ]
-        for layer in layers
-    )
-    return _table(["Layer", *(graph.split("/")[0] for graph in graphs)], lines)
-
-
-def _speed_ups(points: list[dict[str, Any]]) -> str:
-    found = [point["pyg_ms"] / point["ms"] for point in points if "pyg_ms" in point]
-    if not found:
-        return ""
-    least = f"{min(found):.1f}" if min(found) >= 1 else f"**{min(found):.2f}**"
-    return f"{least} / {statistics.median(found):.1f}"
-
-
-def _sweep(name: str) -> str:
-    report = load(name)
-    points = [point for point in report["points"] if "pyg_ms" in point]
-    firsts = [point for point in points if "first_ms" in point]
-    wins = sum(point["ms"] <= point["pyg_ms"] for point in points)
-    quick = sum(p["first_ms"] <= p["pyg_ms"] + report["build_csr_ms"][p["graph"]] for p in firsts)
-    return (
-        f"{_grid(points, _speed_ups)}\n\nPyG ran at {len(points):,} of "
-        f"{len(report['points']):,} points, and gnnlayers is at least as fast at {wins:,} of\n"
-        "those. A first call takes at most PyG's time plus that of `prepare()` at "
-        f"{quick:,} of {len(firsts):,}."
-    )
-
-
-def _growth(name: str) -> str:
-    return _grid(load(name)["growth"], lambda rows: "{time:.1f} [{memory:.1f}]".format(**rows[0]))
-
-
-_BLOCKS: dict[str, Callable[[str], str]] = {
-    "machine": _machine,
-    "layers": partial(_cases, kind="layers"),
-    "ops": partial(_cases, kind="ops"),
-    "steps": _steps,
-    "batches": _batches,
-    "messages": _messages,
-    "schemas": _schemas,
-    "sampling": _sampling,
-    "scatter": _scatter,
-    "convs": _convs,
-    "sweep": _sweep,
-    "growth": _growth,
-}
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS / f"{name}.md" for name in ("performance", "times_gpu", "times_cpu")]
 
 
 def rewritten(page: str) -> str:
     """With what stands between `<!-- BLOCK of FILE -->` and `<!-- end -->` made anew."""
     return re.sub(
         r"(<!-- (\w+) of ([\w-]+) -->\n).*?(<!-- end -->)",
-        lambda found: f"{found[1]}\n{_BLOCKS[found[2]](found[3])}\n\n{found[4]}",
+        lambda found: f"{found[1]}\n{BLOCKS[found[2]](found[3])}\n\n{found[4]}",
         page,
         flags=re.DOTALL,
     )
@@ -259,9 +22,11 @@ def rewritten(page: str) -> str:
 def main() -> None:
     from benchmarks import charts
 
-    PAGE.write_text(rewritten(PAGE.read_text()))
-    charts.draw_layers(load("h100"), PAGE.with_name("layers.svg"))
-    charts.draw_sweep(load("h100-sweep"), PAGE.with_name("sweep.svg"))
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
+    charts.draw_epochs(load("h100-epochs"), DOCS / "epochs.svg")
+    charts.draw_layers(load("h100"), DOCS / "layers.svg")
+    charts.draw_sweep(load("h100-sweep"), DOCS / "sweep.svg")
 
 
 if __name__ == "__main__":

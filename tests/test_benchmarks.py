@@ -44,8 +44,22 @@ def test_the_manuals_tables_are_those_of_the_stored_results(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
     from benchmarks import report
 
-    page = report.PAGE.read_text()
-    assert report.rewritten(page.replace("| RGCNConv", "| stale")) == page
+    for path in report.PAGES:
+        page = path.read_text(encoding="utf-8")
+        assert "| RGCNConv" in page
+        assert report.rewritten(page.replace("| RGCNConv", "| stale")) == page
+
+
+def test_whole_models_train_with_pygs_losses(tmp_path, device):
+    output = tmp_path / "epochs.json"
+    options = "--models", "SchNet|GraphConv", "--scale", "0.005", "--no-compile", "--seconds", "0"
+    run("epochs.__main__", "--device", device, *options, "--output", output)
+    rows = json.loads(output.read_text())["models"]
+    assert [[*row["results"]] for row in rows] == [["gnnlayers", "accelerate alone", "PyG"]] * 2
+    for result in (result for row in rows for result in row["results"].values()):
+        assert len({*result["losses"]}) == 5
+        assert result["error"] < 1e-3
+        assert not result["fallbacks"]
 
 
 def test_the_sweep_compares_every_layer_on_every_graph(tmp_path, device):

@@ -1,20 +1,16 @@
 """The docstrings' examples, the manual's, and the example scripts all run."""
 
+import argparse
 import doctest
 import importlib
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    "README.md",
-    *(f"docs/{page}.md" for page in ("capture", "graph", "layers", "loader", "messages")),
-    *(f"docs/{page}.md" for page in ("migrating", "ops", "pyg", "sampling")),
-]
+from manual import PAGES, ROOT, blocks, commands
+
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "gnnlayers").rglob("*.py"))
@@ -32,17 +28,30 @@ def test_docstring_examples(name):
     assert not failed
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_manuals_examples(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(block, {})
-
-
+@pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "block",
+    [pytest.param(block, id=page.name) for page in PAGES for block in blocks(page, "python")],
 )
+def test_the_manuals_examples(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(block, {})
+
+
+def test_the_manuals_benchmarks_take_their_arguments(monkeypatch):
+    parse = argparse.ArgumentParser.parse_args
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda p: sys.exit(parse(p)))
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+    lines = [w[w.index("-m") + 1 :] for page in PAGES for w in commands(page) if "python" in w]
+    assert lines
+    for words in lines:
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_module(words[0], run_name="__main__")
+        assert isinstance(stop.value.code, argparse.Namespace), words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / path if path else page

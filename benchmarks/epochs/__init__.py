@@ -1,0 +1,1 @@
+"""Whole models, trained for epochs. `python -m benchmarks.epochs` runs them."""
