@@ -145,11 +145,12 @@ class paused:
 
     def __init__(self, kind: type) -> None:
         self._kind = kind
+        self._mode: Any = None
 
     def __enter__(self) -> Any:
         """Gives that mode, or None."""
         mode = torch.overrides._get_current_function_mode()
-        self._mode: Any = mode if isinstance(mode, self._kind) else None
+        self._mode = mode if isinstance(mode, self._kind) else None
         if self._mode is not None:
             self._mode.__exit__(None, None, None)
         return self._mode
