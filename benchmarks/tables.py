@@ -84,12 +84,12 @@ def _strongest(name: str) -> str:
     apart, rows = load(f"{name}-peers"), []
     for case in _cases_of(name, "layers"):
         ours, title = case["results"][OURS]["ms"], case["case"]
-        times = {peer: own["ms"] for peer, own in case["results"].items() if "ms" in own}
-        times |= {f"{peer} †": own[title] for peer, own in apart.items() if title in own}
-        peers = [peer for peer in times if not peer.startswith(OURS)]
-        if peers and "," not in title:  # a variant has not met the other libraries
-            best = min(peers, key=times.__getitem__)
-            rows.append([title, best, f"{times[best] / ours:.1f}"])
+        case["results"] |= {
+            f"{by} †": {"ms": own[title]} for by, own in apart.items() if title in own
+        }
+        best, peer = _fastest_peer(case)
+        if peer and "ms" in peer and "," not in title:  # a variant has not met the other libraries
+            rows.append([title, best, f"{peer['ms'] / ours:.1f}"])
     return _table(["Layer, graph and width", "Strongest peer", "Speed-up"], rows)
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs gnnlayers as a user would, and runs the main job outside the checkout.
 #
-#   scripts/check_install.sh [check ...]     by default, all. docs/install.md lists them.
+#   scripts/check_install.sh [check ...]     by default, all. docs/development.md lists them.
 #
 # It needs the environment that `make install` sets up, whose libraries it borrows. Each source
 # install compiles the core again. What a check downloads or builds is kept in build.

@@ -56,6 +56,11 @@ def memory_of(tensor: Tensor) -> _Memory | None:
     return _Memory(tensor.untyped_storage()) if is_plain else None
 
 
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for views that have the same elements."""
+    return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 @functools.cache
 def parameters(op: Op) -> dict[str, Any]:
     return {parameter.name: parameter for parameter in op._schema.arguments}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gnnlayers._capture.arguments import Arguments, History
 from gnnlayers._capture.axes import Axes, primes_from
-from gnnlayers._capture.dispatch import memory_of, unobserved
+from gnnlayers._capture.dispatch import memory_of, place_of, unobserved
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers.graph import groups_of, note_groups
 
@@ -37,10 +37,6 @@ def _largest(index: Tensor, last: bool) -> int:
     return int(index[-1] if last else index.max())
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
 def _has_loops(edge_index: Tensor) -> bool:
     return bool((edge_index[0] == edge_index[1]).any())
 
@@ -56,8 +52,8 @@ class Inputs:
         self.least = sizes  # until a probe has found that fewer rows will do
         self.counts = torch.empty(len(sizes), dtype=torch.int64, device=device)
         self._device, self._arguments = device, arguments
-        self._asked: dict[tuple[int, bool], int] = {}
-        self._loopless: set[int] = set()
+        # What a call's tensors must answer, by a function, a tensor's number and other arguments.
+        self._asked: dict[tuple[Any, ...], Any] = {}
 
         self.want_grads = [n for n, tensor in enumerate(arguments.tensors) if tensor.requires_grad]
         self.kept: dict[int, Tensor] = {}  # the caller's own tensors, by their numbers
@@ -113,7 +109,7 @@ class Inputs:
             is_batch = groups_of(alias) or str(self._arguments.names[number]).endswith("batch")
             if alias is tensor and is_batch and alias.dim() == 1 and not alias.is_floating_point():
                 value = _largest(self._arguments.tensors[number], last)
-                return self._asked.setdefault((number, last), value)
+                return self._asked.setdefault((_largest, number, last), value)
         return None
 
     def are_ends_without_loops(self, first: Tensor, second: Tensor) -> bool:
@@ -121,9 +117,9 @@ class Inputs:
         for number, edges in self.buffers.items():
             if edges.dim() == 2 and len(edges) == 2 and not edges.is_floating_point():
                 with unobserved():
-                    is_it = {*map(_place, (first, second))} == {*map(_place, edges)}
+                    is_it = {*map(place_of, (first, second))} == {*map(place_of, edges)}
                     if is_it and not _has_loops(self._arguments.tensors[number]):
-                        self._loopless.add(number)
+                        self._asked[_has_loops, number] = False
                         return True
         return False
 
@@ -147,8 +143,7 @@ class Inputs:
         return (
             all(first.length(live) <= second.length(live) for first, second in self.axes.limits)
             and all(tensors[number] is tensor for number, tensor in self.kept.items())
-            and all(_largest(tensors[n], last) == v for (n, last), v in self._asked.items())
-            and not any(_has_loops(tensors[number]) for number in self._loopless)
+            and all(ask(tensors[n], *rest) == v for (ask, n, *rest), v in self._asked.items())
         )
 
     def fill(self, arguments: Arguments) -> None:

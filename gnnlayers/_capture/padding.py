@@ -30,6 +30,10 @@ class Padding:
         """The product of their live rows."""
         return functools.reduce(torch.mul, [length(axis, self.counts) for axis in axes])
 
+    def live_segment(self, axis: Axis) -> Tensor:
+        """The `ptr` of the live rows, for an axis whose padding comes last."""
+        return torch.arange(2, device=self.device) * self.count(axis)
+
     def elements(self, shape: Sequence[int], axes: Sequence[Axis]) -> Tensor:
         """How many are live."""
         others = math.prod(size for size, axis in zip(shape, axes, strict=True) if not axis)

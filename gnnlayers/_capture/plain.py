@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._capture import dispatch
-from gnnlayers._capture.dispatch import Mode, Named, Op, aten, leaves, mapped, memory_of
+from gnnlayers._capture.dispatch import Mode, Named, Op, aten, leaves, mapped, memory_of, place_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +58,8 @@ class Snapshot:
 
     def add(self, tensors: Iterable[Tensor | None]) -> None:
         for tensor in tensors:
-            if tensor is not None and (memory := memory_of(tensor)) is not None:
-                place = memory, tensor.storage_offset(), tensor.shape, tensor.stride()
+            if tensor is not None and memory_of(tensor) is not None:
+                place = place_of(tensor)
                 if place not in self.copies:
                     self.copies[place] = tensor.data, tensor.data.clone()
 

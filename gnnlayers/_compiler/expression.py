@@ -83,8 +83,8 @@ class Joined(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Reshaped(Expression):
-    """For a formula whose leaves cannot take the new shape, as when heads are joined."""
+class _OfAnother(Expression):
+    """A step that has no tensors of its own."""
 
     of: Expression
 
@@ -92,23 +92,19 @@ class Reshaped(Expression):
     def tensors(self) -> list[Tensor]:
         return self.of.tensors
 
-    def replaced(self, change: Change) -> "Reshaped":
+    def replaced(self, change: Change) -> Expression:
         return replace(self, of=self.of.replaced(change))
+
+
+class Reshaped(_OfAnother):
+    """For a formula whose leaves cannot take the new shape, as when heads are joined."""
 
 
 @dataclass(frozen=True, eq=False)
-class Summed(Expression):
+class Summed(_OfAnother):
     """A sum over an axis, as over heads, put off since it may move past the edges' sum."""
 
-    of: Expression
     dim: int
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return self.of.tensors
-
-    def replaced(self, change: Change) -> "Summed":
-        return replace(self, of=self.of.replaced(change))
 
 
 @dataclass(frozen=True, eq=False)

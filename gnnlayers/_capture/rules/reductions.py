@@ -139,7 +139,7 @@ def _live_product(call: PaddedCall, left: str, bias: Tensor | None) -> Tensor:
     a, b, rows = call[left], call["mat2"], call.axes(left)[0]
     if len(rows) != 1:
         return segment_matmul(Factors(call.filled(left), b, bias), None)
-    ptr = torch.arange(2, device=a.device) * call.padding.count(rows)
+    ptr = call.padding.live_segment(rows)
     return segment_matmul(Factors(a, b[None], bias if bias is None else bias[None]), ptr)
 
 
@@ -152,8 +152,7 @@ def product(call: PaddedCall) -> Tensor:
         name = ""
     # A weight's gradient, for which our kernel stops at the live count and so needs no masks.
     if name == "mm" and len(axis) == 1 and a.dtype in FLOATS and a.numel() and b.numel():
-        ptr = torch.arange(2, device=a.device) * call.padding.count(axis)
-        return transposed_matmul(a.T, b, ptr)[0]
+        return transposed_matmul(a.T, b, call.padding.live_segment(axis))[0]
     if name == "mm" and not axis and _suits_our_matmul(a, *b.shape, len(a)):
         return transposed_matmul(a.T, b, torch.arange(2, device=a.device) * len(b))[0]
     if not axis:
