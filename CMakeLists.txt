@@ -11,7 +11,8 @@ if(NOT SKBUILD_STATE STREQUAL editable)
   install(DIRECTORY configs DESTINATION gnnlayers)
   # NVRTC compiles these with each generated functor.
   install(FILES csrc/common/base.h csrc/common/csr.h DESTINATION gnnlayers/csrc/common)
-  install(FILES csrc/cuda/edge_program.cuh csrc/cuda/row_loop.cuh csrc/cuda/warp.cuh
+  install(FILES csrc/cuda/edge_program.cuh csrc/cuda/formulas.cuh csrc/cuda/row_loop.cuh
+                csrc/cuda/warp.cuh
           DESTINATION gnnlayers/csrc/cuda)
 endif()
 if(NOT GNNLAYERS_CPU)

@@ -58,6 +58,12 @@ def training_step(model, optimizer):
     return step
 
 
+def with_loss(outs):
+    outs = outs if isinstance(outs, tuple) else (outs,)
+    tracked = [out for out in outs if getattr(out, "requires_grad", False)]
+    return sum((out + 0.3).sin().sum() for out in tracked) / 50, *outs
+
+
 def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.003, momentum=0.5)
 
@@ -72,12 +78,21 @@ class Twins:
     """A call steps a model on PyG's layers and an accelerated, captured copy, and compares them."""
 
     def __init__(
-        self, model, device, make_step=training_step, optimizer=sgd, tolerance=1e-8, ours=True
+        self,
+        model,
+        device,
+        make_step=training_step,
+        optimizer=sgd,
+        tolerance=1e-8,
+        ours=True,
+        **options,
     ):
         model = model.to(device)
         self.plain = Side(copy.deepcopy(model), make_step, optimizer)
         self.ours = Side(gnnlayers.accelerate(model) if ours else model, make_step, optimizer)
-        self.ours.step = gnnlayers.capture(model, self.ours.optimizer, pad=True)(self.ours.step)
+        self.ours.step = gnnlayers.capture(model, self.ours.optimizer, pad=True, **options)(
+            self.ours.step
+        )
         self.close = {"rtol": tolerance, "atol": tolerance}
 
     def __iter__(self):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -21,6 +22,10 @@ COMPUTING = {"spmm", "sddmm", "segment_matmul", "edge_softmax", "rspmm", "attent
 COMPUTING |= {"rgcn_with_root_weight", "graph_norm"}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_nvrtc = pytest.mark.skipif(
+    not any(each.name.startswith("nvidia-cuda-nvrtc") for each in metadata.distributions()),
+    reason="needs NVRTC",
+)
 
 # Of an element, relative to the absolute sum of its terms: a few roundings in that type.
 TOLERANCE = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5, torch.float64: 1e-12}

@@ -43,7 +43,7 @@ def _epoch_of(training: Training, way: str, device: torch.device) -> Callable[[]
 
     batches = training.batches(way == OURS)
     if way == OURS:
-        captured = gnnlayers.capture(model, optimizer)(step)
+        captured = gnnlayers.capture(model, optimizer, look_ahead=True)(step)
         return lambda: torch.stack([captured(batch) for batch in batches])
     return lambda: torch.stack([step(batch.to(device)) for batch in batches])
 

@@ -7,18 +7,21 @@ coincide, and a size or a number that the step works out from them can be traced
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gnnlayers._capture.refusal import Refusal
 
 _POWERS, _OFFSETS = (1, -1, 0.5, -0.5, 2, -2), (0, -1, 1)
+# From this gap on, a size is unlikely to pass for a multiple of it by chance.
+_LEAST_GAP = 31
 
 
 class Span(NamedTuple):
     """A run of live rows, with its padding behind it."""
 
-    base: int  # which of the inputs' axes it follows
+    base: int  # which of the arguments' axes it follows, or which selection's
     scale: int = 1
     extra: int = 0
 
@@ -50,15 +53,8 @@ def joined(spans: Sequence[Span]) -> Axis:
     return (*axis, fixed(lead)) if axis and lead else tuple(axis)
 
 
-def primes_from(least: Sequence[int]) -> list[int]:
-    """For each number a prime that is no less, all of them different and odd."""
-    found: list[int] = []
-    for number in least:
-        for gap in itertools.count(max(number, 3)):
-            if gap not in found and all(gap % d for d in range(2, math.isqrt(gap) + 1)):
-                found.append(gap)
-                break
-    return found
+def _is_prime(number: int) -> bool:
+    return all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
 
 
 class Formula(NamedTuple):
@@ -76,12 +72,31 @@ class Formula(NamedTuple):
 
 
 class Axes:
-    def __init__(self, sizes: Sequence[int], capacities: Sequence[int]) -> None:
-        self.sizes, self.capacities = sizes, capacities
+    def __init__(self) -> None:
+        self.sizes, self.capacities = list[int](), list[int]()  # of those that others follow
         self.limits: set[tuple[Span, Span]] = set()  # the first may have no more live rows
         self._named: dict[tuple[int, int], Axis] = {}
-        for base in range(len(sizes)):
-            self.declare((Span(base),))
+
+    def add(self, size: int, most: int = 0) -> Axis:
+        """A sum of many graphs' sizes varies by about its root. The `most` that was seen fits too,
+        unless it is far larger."""
+        room = int(0.03 * size + 3 * math.sqrt(size)) + (most - size) * (size < most <= 1.5 * size)
+        taken = {*map(operator.sub, self.capacities, self.sizes)}
+        primes = filter(_is_prime, itertools.count(max(room, _LEAST_GAP)))
+        self.sizes.append(size)
+        self.capacities.append(size + next(gap for gap in primes if gap not in taken))
+        self.declare(axis := (Span(len(self.sizes) - 1),))
+        return axis
+
+    def allow(self, live: Sequence[int], least: Sequence[int]) -> bool:
+        """Whether the first axes may have so many live rows."""
+        if not all(map(operator.le, least, live)) or any(map(operator.gt, live, self.capacities)):
+            return False
+        return all(
+            first.length(live) <= second.length(live)
+            for first, second in self.limits
+            if all(span.base < len(live) or not span.scale for span in (first, second))
+        )
 
     def pair(self, axis: Axis) -> tuple[int, int]:
         return length(axis, self.sizes), length(axis, self.capacities)

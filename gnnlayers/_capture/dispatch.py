@@ -41,6 +41,13 @@ def leaves(kind: Any, value: Any) -> Iterator[Any]:
         yield value
 
 
+def hashable(value: Any) -> Any:
+    """Equal for equal arguments of a call."""
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(hashable, value.items() if isinstance(value, dict) else value))
+    return id(value) if isinstance(value, Tensor) else (type(value), repr(value))
+
+
 class _Memory(StorageWeakRef):
     """Unlike its base, it can be compared with None."""
 

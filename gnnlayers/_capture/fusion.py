@@ -9,11 +9,13 @@ from gnnlayers._capture.tape import Call, Tape, View
 
 _BATCH_NORM = torch.ops.gnnlayers.batch_norm.default
 _BATCH_NORM_BACKWARD = torch.ops.gnnlayers.batch_norm_backward.default
+_LIVE_SUM = torch.ops.gnnlayers.live_sum.default
+_WEIGHT_GRADIENT = torch.ops.gnnlayers.segment_matmul_weight_gradient.default
 
 
 class Fusion:
-    """Moves a ReLU and a residual into the batch norm before them, forward and backward; and drops
-    the zeros that a scatter's sum is added to."""
+    """Moves a ReLU and a residual into the batch norm before them, forward and backward; moves a
+    bias's gradient into its weight's; and drops the zeros that a scatter's sum is added to."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape, self._gone, self._renamed = tape, set[Call](), dict[int, int]()
@@ -34,6 +36,8 @@ class Fusion:
                 self._fuse_residual(call, out)
             elif call.op in (aten.add.Tensor, aten.add_.Tensor) and call not in self._gone:
                 self._drop_zeros(call)
+            elif call.op is _LIVE_SUM:
+                self._fuse_bias(call)
         self._tape.remove(self._gone, self._renamed)
 
     def _users(self, view: View) -> list[Any]:
@@ -98,6 +102,45 @@ class Fusion:
             self._readers[residual.buffer].append(norm)
             self._renamed[out.buffer] = add.results[0].buffer
             self._gone.add(add)
+
+    def _fuse_bias(self, total: Call) -> None:
+        """The kernel for `x.T @ y` can sum the rows of y as it reads them."""
+        rows, (bias,) = total.named["x"], total.results
+        for product in filter(None, self._users(rows)):
+            first, last = sorted([product, total], key=self._place.__getitem__)
+            if (
+                product.op is _WEIGHT_GRADIENT
+                and not product.named["bias"]
+                and product.named["ptr"] == total.named["ptr"] is not None
+                and product.named["gather_rows"] is product.named["scatter_rows"] is None
+                and product.named["lead"] == [1]
+                and rows in product.named["pairs"]
+                and rows.dtype == bias.dtype
+                and self._is_unchanged(rows, first, last)
+                and all(self._place[u] > self._place[product] for u in self._users(bias) if u)
+            ):
+                if product.named["pairs"][1] != rows:
+                    self._transpose(product)
+                product.named["bias"] = True
+                product.results.append(bias)
+                product.makes.add(bias.buffer)
+                self._gone.add(total)
+                return
+
+    def _transpose(self, product: Call) -> None:
+        """Swaps its factors, and copies its result into the shape that it had."""
+        (old,), calls = product.results, self._stage[product].calls
+        (_, k, n), buffer = old.shape, self._tape.new_buffer()
+        product.named["pairs"].reverse()
+        product.results, product.makes = (
+            [View(buffer, 0, (1, n, k), (n * k, k, 1), old.dtype)],
+            {buffer},
+        )
+        transposed = View(buffer, 0, old.shape, (n * k, 1, k), old.dtype)
+        named = {"self": transposed, "memory_format": torch.contiguous_format}
+        calls.insert(
+            calls.index(product) + 1, Call(aten.clone.default, named, [old], makes={old.buffer})
+        )
 
     def _drop_zeros(self, add: Call) -> None:
         zeros, total, out = add.named["self"], add.named["other"], add.results[0]

@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 
 from gnnlayers._capture.arguments import Arguments, History
-from gnnlayers._capture.axes import Axes, primes_from
-from gnnlayers._capture.dispatch import memory_of, place_of, unobserved
+from gnnlayers._capture.axes import Axes
+from gnnlayers._capture.dispatch import memory_of
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers.graph import groups_of, note_groups
-
-# From this gap on, a size is unlikely to pass for a multiple of it by chance.
-_LEAST_GAP = 31
 
 
 def poison(tensor: Tensor) -> Tensor:
@@ -24,21 +21,10 @@ def poison(tensor: Tensor) -> Tensor:
     return tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max // 2)
 
 
-def _gap(size: int, most: int) -> int:
-    """A sum of many graphs' sizes varies by about its root. Sizes that were seen fit too, unless
-    they are far larger."""
-    room = int(0.03 * size + 3 * math.sqrt(size))
-    return max(_LEAST_GAP, room + (most - size if most <= 1.5 * size else 0))
-
-
 def _largest(index: Tensor, last: bool) -> int:
     if (groups := groups_of(index)) is not None:
         return groups.largest
     return int(index[-1] if last else index.max())
-
-
-def _has_loops(edge_index: Tensor) -> bool:
-    return bool((edge_index[0] == edge_index[1]).any())
 
 
 class Inputs:
@@ -46,14 +32,13 @@ class Inputs:
         self._axis_of, self._sizes = history.axes(), arguments.sizes
         bases = range(len({*self._axis_of} - {None}))
         self._leaders = [self._axis_of.index(base) for base in bases]
-        sizes = self.live(arguments)
-        gaps = primes_from([_gap(self._sizes[at], history.most[at]) for at in self._leaders])
-        self.axes = Axes(sizes, [size + gap for size, gap in zip(sizes, gaps, strict=True)])
-        self.least = sizes  # until a probe has found that fewer rows will do
-        self.counts = torch.empty(len(sizes), dtype=torch.int64, device=device)
+        self.axes = Axes()
+        for at in self._leaders:
+            self.axes.add(self._sizes[at], history.most[at])
+        self.least = self.axes.sizes  # until a probe has found that fewer rows will do
+        self.counts = torch.empty(len(bases), dtype=torch.int64, device=device)
         self._device, self._arguments = device, arguments
-        # What a call's tensors must answer, by a function, a tensor's number and other arguments.
-        self._asked: dict[tuple[Any, ...], Any] = {}
+        self._largest: dict[tuple[int, bool], int] = {}  # what `largest` has answered
 
         self.want_grads = [n for n, tensor in enumerate(arguments.tensors) if tensor.requires_grad]
         self.kept: dict[int, Tensor] = {}  # the caller's own tensors, by their numbers
@@ -109,19 +94,8 @@ class Inputs:
             is_batch = groups_of(alias) or str(self._arguments.names[number]).endswith("batch")
             if alias is tensor and is_batch and alias.dim() == 1 and not alias.is_floating_point():
                 value = _largest(self._arguments.tensors[number], last)
-                return self._asked.setdefault((_largest, number, last), value)
+                return self._largest.setdefault((number, last), value)
         return None
-
-    def are_ends_without_loops(self, first: Tensor, second: Tensor) -> bool:
-        """Whether they are the two rows of such an `edge_index`. Only those calls then fit."""
-        for number, edges in self.buffers.items():
-            if edges.dim() == 2 and len(edges) == 2 and not edges.is_floating_point():
-                with unobserved():
-                    is_it = {*map(place_of, (first, second))} == {*map(place_of, edges)}
-                    if is_it and not _has_loops(self._arguments.tensors[number]):
-                        self._asked[_has_loops, number] = False
-                        return True
-        return False
 
     def keep_only(self, used: set[Any]) -> None:
         """Forgets the recorded call, and the buffers whose memory is not among these."""
@@ -135,15 +109,11 @@ class Inputs:
 
     def fits(self, arguments: Arguments) -> bool:
         live, tensors = self.live(arguments), arguments.tensors
-        if arguments.sizes != self._at(live):
-            return False
-        for least, size, capacity in zip(self.least, live, self.axes.capacities, strict=True):
-            if not least <= size <= capacity:
-                return False
         return (
-            all(first.length(live) <= second.length(live) for first, second in self.axes.limits)
+            arguments.sizes == self._at(live)
+            and self.axes.allow(live, self.least)
             and all(tensors[number] is tensor for number, tensor in self.kept.items())
-            and all(ask(tensors[n], *rest) == v for (ask, n, *rest), v in self._asked.items())
+            and all(_largest(tensors[n], last) == v for (n, last), v in self._largest.items())
         )
 
     def fill(self, arguments: Arguments) -> None:

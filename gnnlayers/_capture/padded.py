@@ -14,6 +14,7 @@ from gnnlayers._capture import dispatch
 from gnnlayers._capture.axes import Axes, Axis, length
 from gnnlayers._capture.dispatch import Mode, Named, Op, aten, leaves, mapped, memory_of
 from gnnlayers._capture.inputs import Inputs
+from gnnlayers._capture.lookahead import Lookahead
 from gnnlayers._capture.padding import Padding
 from gnnlayers._capture.plain import Seen, SeenCall
 from gnnlayers._capture.recorder import Recorder
@@ -39,6 +40,7 @@ class Twin:
     plain: SeenCall
     moved: Named
     shapes: list[torch.Size]
+    number: int | None  # if that is its result
 
 
 class _Follower(Mode):
@@ -62,11 +64,13 @@ class Lowering(_Follower):
     """Puts each op's masked form on the recorder's tape."""
 
     def __init__(
-        self, plain: list[SeenCall], inputs: Inputs, padding: Padding, recorder: Recorder
+        self, plain: list[SeenCall], inputs: Inputs, recorder: Recorder, look_ahead: bool
     ) -> None:
         super().__init__()
         self.twins: list[Twin] = []
-        self._plain, self._inputs, self._padding, self._recorder = plain, inputs, padding, recorder
+        self._plain, self._inputs, self._recorder = plain, inputs, recorder
+        self._padding = Padding(inputs.axes, inputs.counts)
+        self._lookahead = Lookahead(recorder, self._padding, look_ahead)
 
     def finish(self) -> None:
         if len(self.twins) != len(self._plain):
@@ -80,7 +84,8 @@ class Lowering(_Follower):
         with self.blaming(op):
             if len(self.twins) == len(self._plain) or self._plain[len(self.twins)].op is not op:
                 raise Mismatch(_OTHER_OPS)
-            call = PaddedCall(op, named, plain := self._plain[len(self.twins)], self._padding)
+            plain = self._plain[len(self.twins)]
+            call = PaddedCall(op, named, plain, self._padding, self._lookahead)
             if op is aten.lift_fresh.default and not are_equal(plain.values[0], named["self"]):
                 raise Mismatch("makes a tensor from Python numbers that change")
             moved = {name: call[name] for name in call.moved()}
@@ -88,8 +93,8 @@ class Lowering(_Follower):
                 raise Mismatch("reads another tensor each time")
             result = self._known(call)
             result = lower(call) if result is None else result
-            self._note_uniform(call, result)
-            self.twins.append(Twin(plain, moved, [t.shape for t in leaves(Tensor, result)]))
+            shapes = [tensor.shape for tensor in leaves(Tensor, result)]
+            self.twins.append(Twin(plain, moved, shapes, result if type(result) is int else None))
             if dispatch.is_random(op, named):
                 self._note_draws(plain.values, list(leaves(Tensor, result)))
             return result
@@ -104,19 +109,6 @@ class Lowering(_Follower):
         return (
             None if value is None else torch.full((), value, dtype=like.dtype, device=like.device)
         )
-
-    def _note_uniform(self, call: PaddedCall, result: Any) -> None:
-        """PyG drops self-loops by a mask. In a graph that has none, that changes no shape."""
-        uniform = self._padding.uniform
-        for tensor in leaves(Tensor, dispatch.written(call.op, call.named)):
-            uniform.pop(memory_of(tensor), None)
-        if call.op in (aten.ne.Tensor, aten.eq.Tensor):
-            if self._inputs.are_ends_without_loops(call["self"], call["other"]):
-                uniform[memory_of(result)] = call.op is aten.ne.Tensor
-        elif call.op in (aten.bitwise_not.default, aten.logical_not.default):
-            value = uniform.get(memory_of(call["self"]))
-            if value is not None and call["self"].dtype == torch.bool:
-                uniform[memory_of(result)] = not value
 
     def _note_draws(self, drawn: list[Tensor], results: list[Tensor]) -> None:
         for values, result in zip(drawn, results, strict=True):
@@ -153,6 +145,8 @@ class Probe(_Follower):
                     raise Mismatch(_OTHER_OPS)
             if op is aten.lift_fresh.default and not are_equal(twin.plain.values[0], named["self"]):
                 raise Mismatch(_OTHER_OPS)
+            if twin.number not in (None, twin.plain.result):
+                return length(self._axes.of(twin.plain.result, twin.number), self._sizes)
             if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
                 return op(**named)
             if op._schema.is_mutable and not isinstance(twin.plain.result, list):

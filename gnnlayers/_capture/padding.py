@@ -21,10 +21,11 @@ class Padding:
     """Repeated calls repeat their ops, of which the finished tape keeps one."""
 
     def __init__(self, axes: Axes, counts: Tensor) -> None:
-        self.axes, self.counts, self.device = axes, counts, counts.device
+        self.axes, self.counts, self.device = axes, [*counts], counts.device
         self._masks: dict[Axis, Tensor] = {}
-        # The step's masks whose live elements all have one known value, by their memory.
-        self.uniform: dict[Any, bool] = {}
+        self.epsilons: dict[
+            Any, float
+        ] = {}  # of layer norms, whose backward is not told, by their means
 
     def count(self, *axes: Axis) -> Tensor:
         """The product of their live rows."""

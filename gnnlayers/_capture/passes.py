@@ -3,13 +3,13 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Hashable
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from gnnlayers._capture.dispatch import aten, is_unwritten, mapped
+from gnnlayers._capture.chains import fuse_chains
+from gnnlayers._capture.dispatch import aten, hashable, is_unwritten, mapped
 from gnnlayers._capture.fusion import Fusion
+from gnnlayers._capture.lookahead import Expected, split_off
 from gnnlayers._capture.tape import Call, Memory, Tape, View
 from gnnlayers.graph import work_length
 
@@ -17,13 +17,19 @@ from gnnlayers.graph import work_length
 _FEW_EDGES, _FEW_IN_ROW = 1 << 16, 8
 
 
-def shorten(tape: Tape) -> None:
+def shorten(tape: Tape, device: torch.device) -> list[tuple[Expected, Tape]]:
+    """Gives what has to be looked at before it runs."""
     _drop_unused(tape)
     _share_repeats(tape)
     _refine_work_lists(tape)
-    _fold_constants(tape)
+    ahead = split_off(tape)
+    for own in (tape, *[own for _, own in ahead]):
+        _fold_constants(own)
     _drop_unused(tape)
     Fusion(tape).run()
+    _drop_unused(tape)
+    fuse_chains(tape, device)
+    return ahead
 
 
 def _refine_work_lists(tape: Tape) -> None:
@@ -80,14 +86,6 @@ def _fold_constants(tape: Tape) -> None:
     tape.outside |= {buffer: tensor for buffer, tensor in memory.buffers.items() if buffer in used}
 
 
-def _hashable(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return tuple(map(_hashable, value.items() if isinstance(value, dict) else value))
-    if isinstance(value, tuple):
-        return tuple(map(_hashable, value))
-    return id(value) if isinstance(value, Tensor) else (type(value), repr(value))
-
-
 def _share_repeats(tape: Tape) -> None:
     """Of equal calls, as each layer's sort of the same edges, keeps the first. A copy goes too, if
     nothing edits it or its original afterwards."""
@@ -110,7 +108,7 @@ def _share_repeats(tape: Tape) -> None:
                     renamed[call.results[0].buffer] = renamed.get(source.buffer, source.buffer)
                     repeats.add(call)
                     continue
-            key = number, call.op, _hashable(mapped(current, View, call.named))
+            key = number, call.op, hashable(mapped(current, View, call.named))
             if (first := found.setdefault(key, call)) is not call:
                 pairs = zip(call.results, first.results, strict=True)
                 renamed |= {

@@ -1,7 +1,8 @@
 """Writes the ops that run under it on a tape.
 
 It also follows which buffers are constant: made from nothing but the indices and masks that a full
-batch keeps. The host may read those, which is how `out[data.train_mask]` can be replayed.
+batch keeps. The host may read those, which is how `out[data.train_mask]` can be replayed. And
+it follows which are foreseen: made from those and the arguments, and so to be had before a replay.
 """
 
 from collections.abc import Callable
@@ -17,11 +18,17 @@ from gnnlayers._capture.tape import Call, Tape, View
 
 
 class Recorder(Mode):
-    def __init__(self, device: torch.device, may_change: Callable[[Tensor], bool]) -> None:
+    def __init__(
+        self, device: torch.device, may_change: Callable[[Tensor], bool], given: set[Any]
+    ) -> None:
+        """`given` is the memory of the arguments that the step leaves as they are."""
         super().__init__()
         self.tape, self._device, self._may_change = Tape(), device, may_change
         self._buffers: dict[Any, int] = {}
         self._sources: dict[int, frozenset[int]] = {}
+        self._given, self._foreseen = given, set[int]()
+        self._seeds: set[Any] = set()
+        self._literals: dict[Any, Tensor] = {}
 
     def view(self, tensor: Tensor) -> Any:
         """A sparse tensor stays what it is."""
@@ -32,6 +39,8 @@ class Recorder(Mode):
         if memory not in self._buffers:
             buffer = self._buffers[memory] = len(self._buffers)
             self.tape.outside[buffer] = tensor
+            if memory in self._given:
+                self._foreseen.add(buffer)
             # Floats are weights or features, and one integer is a counter. What is on the host
             # beside a GPU is built in whatever it is.
             is_index = not tensor.is_floating_point() and tensor.numel() > 1
@@ -42,12 +51,18 @@ class Recorder(Mode):
         place = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
         return View(self._buffers[memory], *place, tensor.dtype)
 
+    def is_constant(self, tensor: Tensor) -> bool:
+        return self.view(tensor).buffer in self._sources
+
+    def is_foreseen(self, tensor: Tensor) -> bool:
+        return self.view(tensor).buffer in self._foreseen
+
     def append(self, call: Call) -> None:
         self.tape.stages[-1].calls.append(call)
 
     def on_op(self, op: Op, named: Named) -> Any:
         if op is aten.lift_fresh.default:  # `torch.tensor(...)`, which later ops may edit
-            return self._built_in(named["self"], frozenset())
+            return self._built_in(self._shared(named["self"]), frozenset())
         if named.get("generator") is not None:
             raise Refusal("draws from a generator of its own")
         if op in (aten.where.self, aten.copy_.default) and self._is_here(
@@ -71,17 +86,26 @@ class Recorder(Mode):
         new = [tensor for tensor in made if memory_of(tensor) not in self._buffers]
         if not call.writes and (op.is_view or (made and not new)):
             return result
-        if any(tensor.device != self._device for tensor in [*leaves(Tensor, named), *made]):
+        # Outside a graph, attention leaves the seed for its backward on the host.
+        is_seeded = call.is_random and any(map(self._is_here, made))
+        self._seeds |= {memory_of(t) for t in made if is_seeded and not self._is_here(t)}
+        seeds = self._seeds if is_seeded else ()
+        used = [t for t in [*leaves(Tensor, named), *made] if memory_of(t) not in seeds]
+        if not all(map(self._is_here, used)):
             reason = reason or f"computes outside {self._device}"
             if call.sources is None:
-                self._check_scalars(named, made, reason)
+                self._check_scalars(used, made, reason)
         if reason and call.sources is not None:
             return self._on_host(call, result, reason)
 
         for tensor in new:
             call.makes.add(self._buffers.setdefault(memory_of(tensor), len(self._buffers)))
         call.results = [self.view(tensor) for tensor in made]
+        is_foreseen = not (call.is_random or is_sparse) and all(
+            buffer in self._foreseen or buffer in self._sources for buffer in call.reads
+        )
         for buffer in call.makes | call.writes:
+            (self._foreseen.add if is_foreseen else self._foreseen.discard)(buffer)
             if call.sources is None:
                 self._sources.pop(buffer, None)
             else:
@@ -89,6 +113,13 @@ class Recorder(Mode):
         if call.makes or call.writes or result is None:
             self.append(call)
         return result
+
+    def _shared(self, literal: Tensor) -> Tensor:
+        """One tensor for equal numbers, so that the calls that read them are equal too."""
+        if literal.dim():
+            return literal
+        key = literal.dtype, literal.device, repr(literal.item())
+        return self._literals.setdefault(key, literal)
 
     def _is_here(self, tensor: Tensor) -> bool:
         return tensor.device == self._device
@@ -98,9 +129,9 @@ class Recorder(Mode):
         upload = {"self": tensor, "device": self._device}
         return tensor if self._is_here(tensor) else self.on_op(aten._to_copy.default, upload)
 
-    def _check_scalars(self, named: Named, made: list[Tensor], reason: str) -> None:
+    def _check_scalars(self, used: list[Tensor], made: list[Tensor], reason: str) -> None:
         """A GPU's op may take a number from the host, which then is part of the record."""
-        for tensor in [*leaves(Tensor, named), *made]:
+        for tensor in used:
             if tensor.device != self._device and tensor.numel():
                 is_made = any(tensor is other for other in made)
                 sources = None if is_made else self._sources.get(self.view(tensor).buffer)

@@ -15,12 +15,11 @@ from gnnlayers._capture.dispatch import memory_of, unobserved
 from gnnlayers._capture.hosts import HostCall
 from gnnlayers._capture.inputs import Inputs
 from gnnlayers._capture.padded import Drawn, Lowering, Probe, Twin
-from gnnlayers._capture.padding import Padding
 from gnnlayers._capture.passes import shorten
 from gnnlayers._capture.plain import Snapshot
 from gnnlayers._capture.recorder import Recorder
 from gnnlayers._capture.refusal import Mismatch, Refusal
-from gnnlayers._capture.replay import Outputs, Padded, Program, Record, as_recorded
+from gnnlayers._capture.replay import Guard, Outputs, Padded, Program, Record, as_recorded
 from gnnlayers._capture.tape import Memory, Stage
 from gnnlayers._capture.trial import Trial, copies
 
@@ -43,13 +42,16 @@ class Shared:
 
 
 class Recording:
-    def __init__(self, trial: Trial, inputs: Inputs, shared: Shared) -> None:
+    def __init__(self, trial: Trial, inputs: Inputs, shared: Shared, look_ahead: bool) -> None:
         self._trial, self._inputs, self._shared = trial, inputs, shared
+        self._look_ahead = look_ahead
         pairs = zip(trial.parameters, trial.entry_grads, strict=True)
         self._entry = [None if grad is None else shared.grad_of(p) for p, grad in pairs]
-        changing = [*trial.trace.before.tensors(), *inputs.buffers.values(), inputs.counts]
-        self._changing = {*map(memory_of, changing), *shared.edited}
-        self._recorder = Recorder(trial.device, self._may_change)
+        written = {*map(memory_of, trial.trace.before.tensors())}
+        filled = {*map(memory_of, [*inputs.buffers.values(), inputs.counts])}
+        self._changing = written | filled | shared.edited
+        given = (filled | {*map(memory_of, inputs.kept.values())}) - written
+        self._recorder = Recorder(trial.device, self._may_change, given)
         self._tape = self._recorder.tape
         self._expected: list[Any] = []
 
@@ -67,9 +69,12 @@ class Recording:
                 outputs, twins = self._lower()
                 self._probe(twins)
                 with as_recorded():
-                    shorten(tape)
+                    ahead = shorten(tape, trial.device)
+                    guards = [Guard(expected, Program(own)) for expected, own in ahead]
                     state = trial.parameters, self._entry, self._sets_grads(), toggled
-                    record = Record(key, inputs, trial.watch, Program(tape), outputs, twins, *state)
+                    record = Record(
+                        key, inputs, trial.watch, guards, Program(tape), outputs, twins, *state
+                    )
                     self._check(record, after, grads)
                     self._finish(record, pool)
         except Refusal:
@@ -81,9 +86,7 @@ class Recording:
     def _lower(self) -> tuple[Outputs, list[Twin]]:
         trial, inputs, recorder = self._trial, self._inputs, self._recorder
         trial.rewind(self._entry)
-        lowering = Lowering(
-            trial.trace.calls, inputs, Padding(inputs.axes, inputs.counts), recorder
-        )
+        lowering = Lowering(trial.trace.calls, inputs, recorder, self._look_ahead)
         edits = Edits(Arguments(*inputs.padded))
         with recorder:
             result = trial.run_again(lowering, inputs.padded, self._end_stage)
@@ -174,6 +177,8 @@ class Recording:
     def _check(self, record: Record, after: Snapshot, grads: list[Tensor | None]) -> None:
         trial, tape, axes = self._trial, self._tape, self._inputs.axes
         trial.rewind(self._entry)
+        for _, program in record.guards:
+            run_checked(program.tape.calls, Memory(program.tape), axes, trial.device)
         memory, tolerance = Memory(tape), tolerance_of(tape)
         for stage, pause in zip(tape.stages, [*trial.pauses, None], strict=True):
             run_checked(stage.calls, memory, axes, trial.device)
@@ -196,7 +201,9 @@ class Recording:
         for twin in record.twins:
             if twin.plain.op is not torch.ops.aten.lift_fresh.default:
                 twin.plain.values = []
-        self._inputs.keep_only({memory_of(tape.outside[b]) for b in tape.used() & {*tape.outside}})
         record.program = Program(tape)
-        if self._trial.device.type == "cuda":
-            record.program.record_graphs(self._trial.device, pool)
+        programs = [record.program, *[guard.program for guard in record.guards]]
+        self._inputs.keep_only({memory_of(t) for each in programs for t in each.tape.inputs()})
+        for program in programs if self._trial.device.type == "cuda" else ():
+            program.record_graphs(self._trial.device, pool)
+            pool = program.pool or pool

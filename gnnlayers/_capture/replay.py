@@ -16,6 +16,7 @@ from gnnlayers._capture.arguments import Arguments
 from gnnlayers._capture.axes import Axis, Formula, length
 from gnnlayers._capture.check import live_part
 from gnnlayers._capture.inputs import Inputs
+from gnnlayers._capture.lookahead import Expected
 from gnnlayers._capture.optimizer import replayed
 from gnnlayers._capture.padded import Twin
 from gnnlayers._capture.streams import run_branched, streams_of
@@ -103,7 +104,7 @@ class Program:
     def pool(self) -> Any:
         return next((graph.pool() for graph in self.graphs if graph is not None), None)
 
-    def run(self, after: Callable[[Any], None]) -> list[Tensor]:
+    def run(self, after: Callable[[Any], None] = lambda stage: None) -> list[Tensor]:
         """The results are valid until the next run of any program in the pool."""
         for number, stage in enumerate(self.tape.stages):
             if not self.graphs:
@@ -115,11 +116,17 @@ class Program:
         return self._results if self.graphs else [*map(self._memory.tensor, self.tape.results)]
 
 
+class Guard(NamedTuple):
+    expected: Expected
+    program: Program  # whose result is the number
+
+
 @dataclass(eq=False)
 class Record:
     key: Any
     inputs: Inputs
     watch: Watch
+    guards: list[Guard]
     program: Program
     outputs: Outputs
     twins: list[Twin]  # to compare a later trace with
@@ -147,17 +154,37 @@ class Record:
         found = [tensor for tensor, version in self._frozen if tensor._version != version]
         return found + [tensor for tensor, then in self._on_host if not torch.equal(tensor, then)]
 
-    def fits(self, arguments: Arguments) -> bool:
-        return (
-            self.inputs.fits(arguments)
+    def load(self, arguments: Arguments, numbers: list[int]) -> list[int] | None:
+        """Gives each axis's live rows if it serves this call, and has then filled its buffers.
+        `numbers` are what other records' guards have read of the call; its own replace them."""
+        if not (
+            (not numbers or self._sizes(arguments, numbers) is not None)
+            and self.inputs.fits(arguments)
             and [p.grad is None for p in self.parameters] == self._lacks_grad
             and self.watch.holds()
             and not self.edited()
-        )
-
-    def replay(self, arguments: Arguments) -> Any:
-        self.replays += 1
+        ):
+            return None
         self.inputs.fill(arguments)
+        sizes: list[int] | None = self.inputs.live(arguments)
+        # In turn, since a guard's calls may index by the numbers before it.
+        for place, guard in enumerate(self.guards):
+            numbers[place:] = [int(guard.program.run()[0])]
+            if (sizes := self._sizes(arguments, numbers)) is None:
+                break
+        return sizes
+
+    def _sizes(self, arguments: Arguments, numbers: list[int]) -> list[int] | None:
+        sizes = self.inputs.live(arguments)
+        for (expected, _), number in zip(self.guards, numbers, strict=False):
+            if expected.is_new:
+                sizes.append(number)
+            elif number != length(expected.axis, sizes):
+                return None
+        return sizes if self.inputs.axes.allow(sizes, self.inputs.least) else None
+
+    def replay(self, arguments: Arguments, sizes: list[int]) -> Any:
+        self.replays += 1
         if self.sets_grads:
             for parameter, buffer in zip(self.parameters, self.entry_grads, strict=True):
                 if buffer is not None and parameter.grad is not buffer:
@@ -167,7 +194,6 @@ class Record:
         for module, training in self.modes:
             module.training = training
 
-        sizes = self.inputs.live(arguments)
         for number, grad in self.outputs.input_grads.items():
             given = arguments.tensors[number]
             found = self.value(grad, results, sizes).to(given.device)

@@ -23,9 +23,10 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _MOST_RECORDS, _MOST_HISTORIES = 12, 64
+_MOST_RECORDS_AHEAD = 48  # since a number that is read ahead takes one for each of its values
 _MOST_MISMATCHES = 2  # in a row
 # Making a record takes as long as some 20 plain steps, so replays have to earn the next one.
-_FIRST_CREDIT, _FOR_REPLAY, _FOR_PLAIN = 12, 1 / 20, 1 / 200
+_FOR_REPLAY, _FOR_PLAIN = 1 / 20, 1 / 200
 _MOST_NEW_KEYS = 32  # in a row
 # After so many replays of a record, and at each multiple of the last, a step is traced again.
 _RETRACES = 16, 1024, 4096
@@ -48,16 +49,23 @@ def _settings(device: str) -> tuple[Any, ...]:
 
 class CapturedStep:
     def __init__(
-        self, step: Callable[..., Any], model: torch.nn.Module, optimizer: Any, pad: bool
+        self,
+        step: Callable[..., Any],
+        model: torch.nn.Module,
+        optimizer: Any,
+        pad: bool,
+        look_ahead: bool,
     ) -> None:
         self._step, self._model, self._optimizer, self._pad = step, model, optimizer, pad
+        self._look_ahead = look_ahead
+        self._most_records = _MOST_RECORDS_AHEAD if look_ahead else _MOST_RECORDS
         self._records: list[Record] = []  # the latest to be used comes first
         self._histories: dict[Any, History] = {}
         self._shared = Shared()
         self._device: torch.device | None = None
         self._refusal: str | None = None
-        self._credit: float = _FIRST_CREDIT
-        self._mismatches = self._departures = self._new_keys = 0
+        self._credit: float = self._most_records
+        self._mismatches = self._new_keys = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._refusal is not None or not modes.is_eager():
@@ -68,14 +76,16 @@ class CapturedStep:
             return self._plain(args, kwargs)
         arguments = Arguments(args, kwargs)
         key = Key(arguments.counts, arguments.structure, _settings(self._device.type))
+        numbers: list[int] = []
         for place, record in enumerate(self._records):
-            if record.key == key and record.fits(arguments):
+            if record.key == key and (sizes := record.load(arguments, numbers)) is not None:
                 self._records.insert(0, self._records.pop(place))
-                self._credit, self._new_keys = min(self._credit + _FOR_REPLAY, _FIRST_CREDIT), 0
+                self._credit = min(self._credit + _FOR_REPLAY, self._most_records)
+                self._new_keys = 0
                 due = record.replays in _RETRACES or record.replays % _RETRACES[-1] == 0
                 if due and record.replays:
                     return self._retrace(record, arguments)
-                return record.replay(arguments)
+                return record.replay(arguments, sizes)
         return self._miss(key, arguments)
 
     def _find_device(self, args: Any, kwargs: Any) -> torch.device | None:
@@ -162,13 +172,13 @@ class CapturedStep:
             if trial.refusal is not None:
                 raise trial.refusal
             pool = next(filter(None, [record.program.pool for record in self._records]), None)
-            record = Recording(trial, inputs, self._shared).make(key, pool)
+            record = Recording(trial, inputs, self._shared, self._look_ahead).make(key, pool)
         except Refusal as refusal:
             self._mismatches += 1
             if not isinstance(refusal, Mismatch) or self._mismatches >= _MOST_MISMATCHES:
                 self._refuse(str(refusal))
         else:
-            self._records, self._mismatches = [record, *self._records[: _MOST_RECORDS - 1]], 0
+            self._records, self._mismatches = [record, *self._records][: self._most_records], 0
         return self._detached(result)
 
     def _retrace(self, record: Record, arguments: Arguments) -> Any:
@@ -186,7 +196,11 @@ class CapturedStep:
 
 
 def capture(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None, *, pad: bool = False
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    pad: bool = False,
+    look_ahead: bool = False,
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """A decorator for a function that is one step of training or of scoring.
 
@@ -198,6 +212,9 @@ def capture(
         model: Its parameters, buffers and attributes may change between steps.
         optimizer: The one that the step calls, if any.
         pad: Pads and replays on a CPU too, where a step otherwise just runs. That is for tests.
+        look_ahead: Also replays a step that takes a shape or an integer from its arguments'
+            values, as `x[batch.mask]`, `unique` and `to_dense_batch` do. The host then waits for
+            those numbers before each replay.
 
     >>> model = torch.nn.Linear(4, 1)
     >>> optimizer = torch.optim.Adam(model.parameters())
@@ -224,6 +241,7 @@ def capture(
     def decorate(step: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         if not callable(step):
             raise TypeError(f"capture decorates a function, got {type(step).__name__}")
-        return functools.update_wrapper(CapturedStep(step, model, optimizer, pad), step, updated=())
+        captured = CapturedStep(step, model, optimizer, pad, look_ahead)
+        return functools.update_wrapper(captured, step, updated=())
 
     return decorate

@@ -1,5 +1,6 @@
 """A step as a list of calls on numbered buffers, which runs without the user's Python."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -62,6 +63,12 @@ class Tape:
 
     def used(self) -> set[int]:
         return {view.buffer for view in self.results}.union(*[call.reads for call in self.calls])
+
+    def new_buffer(self) -> int:
+        return 1 + max(itertools.chain(self.outside, *[call.makes for call in self.calls]))
+
+    def inputs(self) -> list[Tensor]:
+        return [self.outside[buffer] for buffer in self.used() & self.outside.keys()]
 
     def replace_views(self, change: Callable[[View], View]) -> None:
         for call in self.calls:

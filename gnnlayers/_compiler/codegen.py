@@ -11,17 +11,10 @@ import torch
 from torch import Tensor
 
 from gnnlayers._compiler import nvrtc
-from gnnlayers._compiler.formula import FUNCTIONS, inputs, steps
+from gnnlayers._compiler.formula import CUDA_TYPES, in_cuda, inputs
 from gnnlayers._compiler.program import SHARED, Output, from_text
 from gnnlayers.graph import CSR, EDGE, SOURCE, TARGET, work_length
 
-_TYPES = {
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.bool: "uint8_t",
-}
 _MERGES = {
     "sum": ("0", "a + b"),
     "max": ("-INFINITY", "most(a, b)"),
@@ -91,25 +84,15 @@ class Lanes(NamedTuple):
         return -(-(self.lines << self.line_bits) >> self.bits)
 
 
-def _literal(text: str) -> str:
-    special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "INFINITY * 0"}
-    return f"A({special.get(text) or float(text).hex()})"
-
-
 def _body(reads: Sequence[Read], outputs: Sequence[Output]) -> Iterator[str]:
-    order = steps(output.formula for output in outputs)
     of_input = {read.number: read for read in reads}
-    name = {step: f"s{number}" for number, step in enumerate(order)}
-    for step in order:
-        if step[0] == "input":
-            read = of_input[step[1]]
-            holder = "own" if read.by in (TARGET, SHARED) else "edge"
-            value = f"{holder}.t{read.number}.at[{'v' if read.has_inner else 0}]"
-        elif step[0] == "number":
-            value = _literal(step[1])
-        else:
-            value = FUNCTIONS[step[0]].in_cuda.format(*[name[a] for a in step.arguments])
-        yield f"const A {name[step]} = {value};"
+
+    def value(number: int) -> str:
+        holder = "own" if of_input[number].by in (TARGET, SHARED) else "edge"
+        return f"{holder}.t{number}.at[{'v' if of_input[number].has_inner else 0}]"
+
+    lines, name = in_cuda([output.formula for output in outputs], value)
+    yield from lines
     reduced = [output for output in outputs if output.onto != EDGE]
     for k, output in enumerate(reduced):
         yield f"sums[{k}].at[v] = merge({k}, sums[{k}].at[v], {name[output.formula]});"
@@ -127,7 +110,7 @@ def source_of(
     for table, (number, by, kind, has_inner) in enumerate(reads):
         holder = "own" if by in (TARGET, SHARED) else "edge"
         row = {TARGET: "row", SHARED: "0", EDGE: "rows.edge"}.get(by, f"rows.ends[{by - SOURCE}]")
-        pack = f"{_TYPES[kind]}, {'kWidth' if has_inner else 1}"
+        pack = f"{CUDA_TYPES[kind]}, {'kWidth' if has_inner else 1}"
         fields[holder].append(f"Pack<{pack}> t{number};")
         loads[holder].append(
             f"{holder}.t{number} = at<{pack}>(t[{table}], {row}, p, {int(has_inner)});"
@@ -135,7 +118,7 @@ def source_of(
     reduced = sum(output.onto != EDGE for output in outputs)
     writes, stores, inner_sums = [], [], []
     for k, output in enumerate(outputs):
-        store = f"store<{_TYPES[output.dtype]}, kWidth>(t[{len(reads) + k}]"
+        store = f"store<{CUDA_TYPES[output.dtype]}, kWidth>(t[{len(reads) + k}]"
         own = f"stored[{k - reduced}]"
         if output.onto != EDGE:
             writes.append(f"if (k == {k}) {store}, row, p, sums);")
@@ -148,7 +131,7 @@ def source_of(
     body = [*_body(reads, outputs)]
     return _SOURCE.format(
         **lanes._asdict(),
-        accumulator=_TYPES[dtype],
+        accumulator=CUDA_TYPES[dtype],
         # Rows in flight hide their latency, and cost registers and time to compile.
         in_flight=4 if wide_reads <= 1 and len(body) <= 16 else 2,
         reduced=reduced,

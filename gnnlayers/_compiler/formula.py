@@ -8,6 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 _ENDS = "input", "number"  # which have no arguments
+CUDA_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "uint8_t",
+}
 
 
 class Formula(tuple[Any, ...]):
@@ -191,3 +198,23 @@ def evaluate(
         else:
             values[step] = FUNCTIONS[step[0]].in_torch(*[values[a] for a in step.arguments])
     return values
+
+
+def _literal(text: str) -> str:
+    special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "INFINITY * 0"}
+    return f"A({special.get(text) or float(text).hex()})"
+
+
+def in_cuda(
+    formulas: Iterable[Formula], read: Callable[[Any], str], prefix: str = "s"
+) -> tuple[list[str], dict[Formula, str]]:
+    """A statement for each of their `steps`, which computes in the type `A`; and their names."""
+    lines, names = [], dict[Formula, str]()
+    for step in steps(formulas):
+        if step[0] in _ENDS:
+            value = read(step[1]) if step[0] == "input" else _literal(step[1])
+        else:
+            value = FUNCTIONS[step[0]].in_cuda.format(*[names[a] for a in step.arguments])
+        names[step] = f"{prefix}{len(names)}"
+        lines.append(f"const A {names[step]} = {value};")
+    return lines, names

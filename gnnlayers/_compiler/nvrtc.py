@@ -23,6 +23,7 @@ _HEADERS = (
     "common/base.h",
     "common/csr.h",
     "cuda/warp.cuh",
+    "cuda/formulas.cuh",
     "cuda/row_loop.cuh",
     "cuda/edge_program.cuh",
 )

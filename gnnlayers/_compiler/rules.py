@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import FLOATS, modes, snapshot
-from gnnlayers._compiler.builders import BUILDERS
+from gnnlayers._compiler.builders import BUILDERS, LITERALS, takes
 from gnnlayers._compiler.dense import FASTER
 from gnnlayers._compiler.expression import Leaf, Pointwise, Summed
 from gnnlayers._compiler.formula import input_of, number
@@ -18,11 +18,9 @@ from gnnlayers._compiler.hoist import mapped, node_leaf, on_nodes, safe_rows
 from gnnlayers._compiler.lazy import Lazy
 from gnnlayers._compiler.lower import NARROW, summed
 from gnnlayers._compiler.program import SHARED
-from gnnlayers._compiler.trace import Call, Trace, rule, takes
+from gnnlayers._compiler.trace import Call, Trace, rule
 from gnnlayers.graph import EDGE
 
-# Any other number is an operand, so that a new value needs no new kernel.
-_LITERALS = {0, 1, 2, 3, 20, -1, 0.5, -0.5}
 _MOST_STEPS, _MOST_LEAVES = 100, 8  # of an argument; a larger one is stored
 
 
@@ -98,7 +96,7 @@ def _inlined(lazy: Lazy, out: _Result) -> Pointwise:
 def _constant(value: Any, out: _Result, device: torch.device, wide: torch.dtype) -> Any:
     """A number or a real tensor as a formula. Any other argument stays what it is."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        if value in _LITERALS:
+        if value in LITERALS:
             return number(float(value))
         value = torch.full((), float(value), dtype=wide, device=device)
     if not isinstance(value, Tensor):

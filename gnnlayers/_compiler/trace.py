@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import TensorWeakRef
 
 from gnnlayers._backend import are_readable, modes, why_unserved
+from gnnlayers._compiler.builders import takes
 from gnnlayers._compiler.dense import FASTER
 from gnnlayers._compiler.edges import Edges
 from gnnlayers._compiler.expression import Expression, Mapped
@@ -239,13 +240,3 @@ class Trace(TorchFunctionMode):
                 needed = [] if lazy.is_computed else [*lazy.expression.tensors, *indices]
                 if any(each.untyped_storage().data_ptr() == memory for each in needed):
                     lazy.as_tensor()
-
-
-@functools.lru_cache(4096)
-def takes(function: Any, count: int, *names: str) -> bool:
-    """Whether it can be called with so many arguments, and these keywords."""
-    try:
-        inspect.signature(function).bind(*range(count), **dict.fromkeys(names))
-    except TypeError:
-        return False
-    return True

@@ -8,7 +8,7 @@ from gnnlayers._primitives.bias import with_bias
 from gnnlayers._primitives.broadcast import broadcast, flat_rows
 from gnnlayers._primitives.by_graph import graph_norm, subtract_by_graph
 from gnnlayers._primitives.dropout import check_rate
-from gnnlayers._primitives.live_rows import LARGEST_TABLE, LiveIndex, table_sum
+from gnnlayers._primitives.live_rows import LARGEST_TABLE, LiveIndex, LiveSum, table_sum
 from gnnlayers._primitives.matmul import (
     MANY_ROWS,
     Factors,
@@ -21,7 +21,7 @@ from gnnlayers._primitives.matmul import (
     weight_gradient,
 )
 from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
-from gnnlayers._primitives.norm import WIDEST_NORM, layer_norm
+from gnnlayers._primitives.norm import WIDEST_NORM, LayerNorm, layer_norm
 from gnnlayers._primitives.relational import (
     cheapest_pairs,
     pair_products,

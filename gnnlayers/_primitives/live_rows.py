@@ -55,3 +55,18 @@ class TableSum(Primitive):
 def table_sum(x: Tensor, index: Tensor, entries: int) -> Tensor:
     """As [entries, width], in the accumulator's type."""
     return TableSum(x, index, entries).run()[0].sum(0)
+
+
+@primitive("live_sum")
+class LiveSum(Primitive):
+    """The sum of the rows whose index is 0 and not -1, as [1, width] in the accumulator's type."""
+
+    x: Tensor
+    index: Tensor
+    ptr: OptTensor  # those rows as one segment, if they are; by it a product can take this over
+
+    def allocate(self) -> list[Tensor]:
+        return [core.empty(self.x, 1, self.x.shape[1], dtype=accumulator(self.x.dtype))]
+
+    def kernel(self) -> list[Tensor]:
+        return [TableSum(self.x, self.index, 1).kernel()[0].sum(0)]

@@ -12,7 +12,7 @@ from torch_geometric import utils
 import gnnlayers
 from gnnlayers._capture.rules import reductions
 
-from steps import WIDTH, Net, Twins, batches
+from steps import WIDTH, Net, Twins, batches, with_loss
 
 C = WIDTH
 
@@ -147,12 +147,6 @@ OPS = {
 }
 
 
-def with_loss(outs):
-    outs = outs if isinstance(outs, tuple) else (outs,)
-    tracked = [out for out in outs if getattr(out, "requires_grad", False)]
-    return sum((out + 0.3).sin().sum() for out in tracked) / 50, *outs
-
-
 @pytest.mark.parametrize("name", OPS)
 def test_padding_reaches_no_number(device, name):
     net = Net(lambda net, b: with_loss(OPS[name](net.lin(b.x), b)))
@@ -281,8 +275,8 @@ def edited_mask(x, b):
 
 
 REFUSED = {
-    "depends on the data: aten.index": edited_mask,
-    "a shape that depends on the data": lambda x, b: x[b.z > 0],
+    "`look_ahead=True` can follow.: aten.index": edited_mask,
+    "a shape that depends on the data: ": lambda x, b: x[x[:, 0] > 0],
     "reads a tensor's value": lambda x, b: x * x.sum().item(),
     "reads a tensor's value|computes outside": lambda x, b: x * b.z.tolist()[0],
     "no masked form.*sort": lambda x, b: x.sort(0)[0],

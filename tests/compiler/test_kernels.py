@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-from importlib import metadata
 
 import pytest
 import torch
@@ -13,8 +12,10 @@ from gnnlayers._compiler.formula import FUNCTIONS, call, input_of, number
 from gnnlayers._compiler.program import SHARED, Output, Program, to_text
 from gnnlayers.graph import EDGE, RELATION, SOURCE, TARGET
 
-from support import needs_cuda
+from support import needs_cuda, needs_nvrtc
 from tracing import Layer, arguments, results
+
+pytestmark = needs_nvrtc
 
 SOURCE_TEXT = 'extern "C" __global__ void nothing() {}'
 ELF = b"\x7fELF"
@@ -22,10 +23,6 @@ ELF = b"\x7fELF"
 
 @pytest.fixture(autouse=True)
 def folder(monkeypatch, tmp_path, _traced_at_any_size):
-    if not any(
-        package.name.startswith("nvidia-cuda-nvrtc") for package in metadata.distributions()
-    ):
-        pytest.skip("needs NVRTC")
     monkeypatch.setenv("GNNLAYERS_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

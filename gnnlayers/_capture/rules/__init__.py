@@ -4,5 +4,5 @@ A rule keeps one promise: if the live rows of its arguments are those of the pla
 live rows of its results, whatever the other rows hold.
 """
 
-from gnnlayers._capture.rules import elementwise, indexing, layers, reductions, shapes
+from gnnlayers._capture.rules import elementwise, indexing, layers, reductions, selections, shapes
 from gnnlayers._capture.rules.table import PaddedCall, lower

@@ -46,9 +46,16 @@ def _is_half(tensor: Tensor) -> bool:
     """empty zeros ones full rand randn empty_strided new_empty new_zeros new_ones new_full
     new_empty_strided""",
     sized="size stride",
+    always=True,
 )
 def factory(call: PaddedCall) -> Tensor:
-    return call.run()
+    """`x.new_zeros` becomes `zeros`, which need not wait for x."""
+    if (like := call["self"]) is None or like.layout != torch.strided:
+        return call.run()
+    op = getattr(dispatch.aten, call.op.overloadpacket.__name__.removeprefix("new_"))
+    given = {name: value for name, value in call.named.items() if value is not None}
+    del given["self"]
+    return op(**{"dtype": like.dtype, "device": like.device} | given)
 
 
 @rule("randint", sized="size high")

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gnnlayers._backend import FLOATS
 from gnnlayers._capture.axes import Axis
-from gnnlayers._capture.dispatch import DATA_SHAPE, memory_of
 from gnnlayers._capture.refusal import Refusal
+from gnnlayers._capture.rules.selections import selected
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
 from gnnlayers._primitives import LARGEST_TABLE, scatter, table_sum
 from gnnlayers.graph import CSR
@@ -119,22 +119,21 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _indices(call: PaddedCall, **options: bool) -> tuple[list[Any], list[int]]:
-    """One for each dim, and the dims whose index is padded. A mask's positions must be known."""
+    """One for each dim, and the dims whose index is padded."""
     found: list[Any] = []
-    padded, targets = [], call.axes("self")
+    padded, targets, shape = [], call.axes("self"), call["self"].shape
     for item, index in enumerate(call["indices"]):
         axes: list[Axis] = [] if index is None else call.axes("indices", item)
-        keeps_all = call.padding.uniform.get(memory_of(index)) if _is_mask(index) else None
-        if keeps_all is not None and index.dim() == 1:
-            index = torch.arange(len(index) * keeps_all, device=index.device)
-            axes = axes if keeps_all else [()]
         if _is_mask(index):
-            if any(axes):
-                raise Refusal(DATA_SHAPE)
-            found += index.nonzero().T.contiguous().unbind()
+            positions, axis = selected(call, index, axes)
+            for along in positions:  # which count the padding too, and so have no target
+                if axis:
+                    padded.append(len(found))
+                    along = call.padding.index(along, [axis], shape[len(found)], (), **options)
+                found.append(along)
         elif index is not None and (any(axes) or targets[len(found)]):
             padded += [len(found)] * any(axes)
-            target = call["self"].shape[len(found)], targets[len(found)]
+            target = shape[len(found)], targets[len(found)]
             index = index.to(call.padding.device)
             found.append(call.padding.index(index, axes, *target, wraps=True, **options))
         else:
@@ -163,4 +162,8 @@ def index_put(call: PaddedCall) -> Tensor:
     if call["accumulate"] and is_rows and out.dtype in FLOATS:
         rows = values.expand(*out.shape[:dim], len(indices[dim]), *out.shape[dim + 1 :])
         return _add_rows(call, dim, indices[dim], rows)
+    if call["accumulate"] and all(index is None or _is_mask(index) for index in call["indices"]):
+        # A mask names no row twice, which spares the sort that accumulating takes.
+        sums = torch.ops.aten.index(out, _indices(call)[0]) + values
+        return _with_spare_rows(call, padded, indices=indices, values=sums, accumulate=False)
     return _with_spare_rows(call, padded, indices=indices, values=values)

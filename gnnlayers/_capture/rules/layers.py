@@ -6,14 +6,15 @@ from torch import Tensor
 
 from gnnlayers._backend import FLOATS, accumulator
 from gnnlayers._capture.axes import fixed, joined
+from gnnlayers._capture.dispatch import memory_of
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
-from gnnlayers._primitives import BatchNorm, BatchNormBackward
+from gnnlayers._primitives import WIDEST_NORM, BatchNorm, BatchNormBackward, LayerNorm
 from gnnlayers.graph import BuildCSR
 
 
 @rule(
-    """native_layer_norm _fused_rms_norm _thnn_fused_gru_cell _thnn_fused_lstm_cell
+    """_fused_rms_norm _thnn_fused_gru_cell _thnn_fused_lstm_cell
     gnnlayers.spmm gnnlayers.sddmm gnnlayers.edge_softmax gnnlayers.edge_softmax_backward
     gnnlayers.edge_program gnnlayers.layer_norm
     gnnlayers.graph_norm gnnlayers.graph_norm_backward""",
@@ -25,7 +26,7 @@ def unchanged(call: PaddedCall) -> Any:
 
 
 @rule(
-    """native_layer_norm_backward _fused_rms_norm_backward _thnn_fused_gru_cell_backward
+    """_fused_rms_norm_backward _thnn_fused_gru_cell_backward
     _thnn_fused_lstm_cell_backward_impl gnnlayers.layer_norm_backward
     gnnlayers.attention gnnlayers.attention_backward""",
     sized="adj_sizes call_adj_sizes",
@@ -34,6 +35,33 @@ def zeroed(call: PaddedCall) -> Any:
     """These sum a parameter's gradient over all rows, to which rows of zeros add nothing."""
     floats = [n for n, t in call.named.items() if isinstance(t, Tensor) and t.dtype in FLOATS]
     return call.run(**{name: call.filled(name) for name in floats})
+
+
+def _our_layer_norm(call: PaddedCall, x: Tensor, eps: float) -> LayerNorm:
+    weight, bias = _wide(call, "weight", "bias")
+    return LayerNorm(x.contiguous(), weight, bias, eps, relu=False)
+
+
+@rule("native_layer_norm", always=True)
+def layer_norm(call: PaddedCall) -> Any:
+    """Torch's gives each row a block of threads. It stays only if its statistics are read."""
+    (out, mean, rstd), x, shape = call.run(), call["input"], call["normalized_shape"]
+    dtypes = {getattr(call[name], "dtype", None) for name in ("input", "weight", "bias")}
+    is_narrow = x.dim() == 2 and len(shape) == 1 and x.numel() > 0 and shape[0] <= WIDEST_NORM
+    if is_narrow and dtypes == {accumulator(x.dtype)}:
+        call.padding.epsilons[memory_of(mean)] = call["eps"]
+        (out,) = _our_layer_norm(call, x, call["eps"]).run()
+    return out, mean, rstd
+
+
+@rule("native_layer_norm_backward", always=True)
+def layer_norm_backward(call: PaddedCall) -> Any:
+    if (eps := call.padding.epsilons.get(memory_of(call["mean"]))) is None:
+        return zeroed(call)
+    forward = _our_layer_norm(call, call.filled("input"), eps)
+    outs = LayerNorm._backward(forward, call.filled("grad_out"), ["x", "weight", "bias"], []).run()
+    wanted = zip(outs, call["output_mask"], strict=True)
+    return tuple(out if is_wanted else None for out, is_wanted in wanted)
 
 
 @rule("gnnlayers.build_csr", sized="sizes loops")

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import FLOATS, accumulator, outruns_torchs_product
+from gnnlayers._capture.axes import fixed
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers._capture.rules.elementwise import pointwise
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
-from gnnlayers._primitives import MANY_ROWS, Factors, segment_matmul, table_sum, transposed_matmul
+from gnnlayers._primitives import MANY_ROWS, Factors, LiveSum, segment_matmul, transposed_matmul
 
 _NONE, _MEAN, _SUM = range(3)  # a loss's reductions
 _NARROW = 256
@@ -24,7 +25,7 @@ def _dims(call: PaddedCall) -> list[int]:
 
 def _mixes(call: PaddedCall) -> bool:
     axes = call.axes("self")
-    return any(axes[dim] for dim in _dims(call))
+    return any(axes) and any(axes[dim] for dim in _dims(call))
 
 
 def _count(call: PaddedCall) -> Tensor:
@@ -32,26 +33,38 @@ def _count(call: PaddedCall) -> Tensor:
     return call.padding.elements([shape[dim] for dim in dims], [axes[dim] for dim in dims])
 
 
+def _sums_rows(call: PaddedCall) -> bool:
+    """As for a bias's gradient."""
+    x = call["self"]
+    is_matrix = x.dim() == 2 and len(x) > 0 and x.shape[1] > 1 and x.layout == torch.strided
+    return is_matrix and x.device == call.padding.device and _dims(call) == [0]
+
+
 def _wide_sum(call: PaddedCall) -> Tensor:
     """Of floats, in the shape of the result and the accumulator's type."""
-    x, axes, dims = call["self"], call.axes("self"), _dims(call)
-    if x.dim() == 2 and dims == [0] and x.shape[1] > 1:  # as for a bias's gradient
-        index = call.padding.mask(axes[0]).int() - 1
-        total = table_sum(x, index, 1)
-        return total if call["keepdim"] else total[0]
-    return call.filled("self", 0, dims).sum(dims, bool(call["keepdim"]), dtype=accumulator(x.dtype))
+    x, dims = call["self"], _dims(call)
+    if not (_sums_rows(call) and x.dtype in FLOATS):
+        wide = accumulator(x.dtype)
+        return call.filled("self", 0, dims).sum(dims, bool(call["keepdim"]), dtype=wide)
+    axis = call.axes("self")[0] or (fixed(len(x)),)
+    ptr = call.padding.live_segment(axis) if len(axis) == 1 else None
+    (total,) = LiveSum(x, call.padding.mask(axis).int() - 1, ptr).run()
+    return total if call["keepdim"] else total[0]
 
 
-@rule("sum nansum mean")
+@rule("sum nansum mean", always=True)
 def total(call: PaddedCall) -> Tensor:
     name, dtype = call.op.overloadpacket.__name__, call.plain.result.dtype
+    if call["out"] is not None and not _mixes(call):
+        return call.run()
+    is_sum = name == "sum" and call["self"].dtype == dtype and dtype in FLOATS
+    if is_sum and (_mixes(call) or _sums_rows(call)):
+        return _wide_sum(call).to(dtype)
     if not _mixes(call):
         return call.run()
     if name == "mean":
         out = _wide_sum(call) / _count(call)
         return out.to(dtype)
-    if name == "sum" and call["self"].dtype == dtype and dtype in FLOATS:
-        return _wide_sum(call).to(dtype)
     return call.run(self=call.filled("self", 0, _dims(call)))
 
 
@@ -154,7 +167,7 @@ def product(call: PaddedCall) -> Tensor:
     if name == "mm" and len(axis) == 1 and a.dtype in FLOATS and a.numel() and b.numel():
         return transposed_matmul(a.T, b, call.padding.live_segment(axis))[0]
     if name == "mm" and not axis and _suits_our_matmul(a, *b.shape, len(a)):
-        return transposed_matmul(a.T, b, torch.arange(2, device=a.device) * len(b))[0]
+        return transposed_matmul(a.T, b, call.padding.live_segment((fixed(len(b)),)))[0]
     if not axis:
         bias = call["self"] if name == "addmm" else None
         is_linear = (

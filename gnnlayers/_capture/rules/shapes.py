@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gnnlayers._capture.axes import Axes, Axis, Span, fixed, joined
@@ -117,7 +118,7 @@ def _check_slice(axes: Axes, axis: Axis, plain: tuple[int, int], padded: tuple[i
     axes.declare(joined([last[0]._replace(extra=last[0].extra - start[0])]))
 
 
-@rule("slice slice_backward", sized="start end input_sizes")
+@rule("slice slice_backward", sized="start end input_sizes", always=True)
 def slice_(call: PaddedCall) -> Tensor:
     shapes = (
         call.pair("input_sizes") if call["self"] is None else [t.shape for t in call.pair("self")]
@@ -130,9 +131,12 @@ def slice_(call: PaddedCall) -> Tensor:
         _check_slice(call.padding.axes, axis, plain, padded)
     elif plain != padded or {"start", "end"} & {*call.moved()}:
         _check_table_slice(call, sizes[0], plain, padded)
-    if call["self"] is None:  # the slice's padding would land on live rows behind it
-        return call.run(grad_output=call.filled("grad_output", 0, [call.dim("grad_output")]))
-    return call.run()
+    if call["self"] is not None:
+        return call.run()
+    if [plain, padded] == [(0, size) for size in sizes] and call["step"] == 1:
+        return call["grad_output"].clone(memory_format=torch.contiguous_format)
+    # The slice's padding would land on live rows behind it.
+    return call.run(grad_output=call.filled("grad_output", 0, [call.dim("grad_output")]))
 
 
 def _check_table_slice(call: PaddedCall, size: int, *bounds: tuple[int, int]) -> None:

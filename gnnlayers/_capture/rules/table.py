@@ -10,6 +10,7 @@ from torch import Tensor
 from gnnlayers._capture import dispatch
 from gnnlayers._capture.axes import Axis
 from gnnlayers._capture.dispatch import Named, Op, leaves
+from gnnlayers._capture.lookahead import Lookahead
 from gnnlayers._capture.padding import Padding
 from gnnlayers._capture.plain import Seen, SeenCall
 from gnnlayers._capture.refusal import Refusal
@@ -25,6 +26,7 @@ class PaddedCall:
     named: Named
     plain: SeenCall
     padding: Padding
+    lookahead: Lookahead
 
     def __getitem__(self, name: str) -> Any:
         return dispatch.argument(self.op, self.named, name)
