@@ -1,9 +1,12 @@
-"""Looks for cliffs: times every layer beside PyG's over widths, heads, dtypes and graphs.
+"""Looks for cliffs: times layers beside PyG's over widths, heads, dtypes and graphs.
+
+They are those that gnnlayers has, those whose messages `accelerate` fuses, and two typed models.
 
 python -m benchmarks.sweep --files graph.npz triples.txt
 """
 
 import argparse
+import copy
 import itertools
 import json
 import math
@@ -16,12 +19,14 @@ from typing import Any, NamedTuple
 import torch
 import torch_geometric.nn
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-import gnnlayers.nn
+import gnnlayers
 from benchmarks import inputs, machine
+from benchmarks.cases.accelerated import MESSAGE_LAYERS, further_arguments
 from benchmarks.harness import Step, error_of, training_step
 from benchmarks.inputs import TypedEdges
-from benchmarks.timing import once, peak_mib, times
+from benchmarks.timing import in_turn, once, peak_mib, times
 from gnnlayers import Graph
 
 _WIDTHS = 1, 7, 16, 33, 64, 100, 256, 512
@@ -29,7 +34,9 @@ _HEADS = (8, 1), (8, 8), (3, 33), (4, 64), (16, 32)  # heads and channels; each 
 _ATTENDING = "GATConv", "GATv2Conv", "TransformerConv", "RGATConv", "HGTConv"
 _LAYERS = "GCNConv", "SAGEConv", "GINConv", "GINEConv", "RGCNConv", *_ATTENDING, "HeteroLinear"
 _TYPED = "RGCNConv", "RGATConv"
-_KINDS = 4  # of HGT's relations and HeteroLinear's rows, which PyG loops over
+_HETERO = "HeteroSAGE", "HeteroGAT"
+_IN_FOUR_PARTS = "CosineAttention", "PNAConv"  # heads or towers, which have to divide the width
+_KINDS = 4  # of a typed model's relations and HeteroLinear's rows, which PyG loops over
 _CLEAR_WIN = 3  # PyG is run only twice if it takes so many times as long
 
 
@@ -43,37 +50,44 @@ class Point(NamedTuple):
         return f"{self.layer} {self.heads}x{self.channels} {self.dtype}"
 
 
-def _module(library: Any, point: Point, relations: int) -> Any:
+def _stock(point: Point, relations: int) -> Any:
     name, heads, channels, _ = point
-    width, kind = heads * channels, getattr(library, name)
+    width, pyg = heads * channels, torch_geometric.nn
+    kinds = [("n", f"r{number}", "n") for number in range(_KINDS)]
+    if name in MESSAGE_LAYERS:
+        return MESSAGE_LAYERS[name][0](width)
+    if name in _HETERO:
+        conv = getattr(pyg, f"{name.removeprefix('Hetero')}Conv")
+        return pyg.HeteroConv({kind: conv(width, width) for kind in kinds})
     if name in ("GINConv", "GINEConv"):
-        return kind(torch.nn.Linear(width, width))
+        return getattr(pyg, name)(torch.nn.Linear(width, width))
     if name == "HGTConv":
-        return kind(width, width, (["n"], [("n", str(r), "n") for r in range(_KINDS)]), heads)
+        return pyg.HGTConv(width, width, (["n"], kinds), heads)
     extra = [relations] if name in _TYPED else [_KINDS] if name == "HeteroLinear" else []
-    return kind(width, channels, *extra, **{"heads": heads} if name in _ATTENDING else {})
+    options = {"heads": heads} if name in _ATTENDING else {}
+    return getattr(pyg, name)(width, channels, *extra, **options)
 
 
 class _Trial:
     """One point on one graph."""
 
     def __init__(self, point: Point, edges: TypedEdges) -> None:
-        self.name, self.edges, self.device = point.layer, edges, edges.edge_index.device
+        name, self.device = point.layer, edges.edge_index.device
         dtype, width = getattr(torch, point.dtype), point.heads * point.channels
-        with self.device:
-            self.ours = _module(gnnlayers.nn, point, edges.relations).to(dtype)
-            self.stock = _module(torch_geometric.nn, point, edges.relations).to(dtype)
-        self.stock.load_state_dict(self.ours.state_dict())
+        self.stock = _stock(point, edges.relations).to(self.device, dtype)
+        self.ours = gnnlayers.accelerate(copy.deepcopy(self.stock))
         self.x = inputs.leaf(edges.nodes, width, device=self.device, dtype=dtype)
         self.upstream, self.extra = torch.randn_like(self.x), []
-        self.indices = [edges.edge_index, edges.edge_type][: 2 if self.name in _TYPED else 1]
-        if self.name == "GINEConv":
+        self.indices = [edges.edge_index, edges.edge_type][: 2 if name in _TYPED else 1]
+        self.takes_dicts = name in ("HGTConv", *_HETERO)
+        if name in MESSAGE_LAYERS:
+            self.extra = further_arguments(name, edges, self.x)
+        elif name == "GINEConv":
             self.extra = [inputs.leaf(len(edges.edge_type), width, device=self.device, dtype=dtype)]
-        elif self.name == "HGTConv":
-            self.indices = [
-                edges.edge_index[:, edges.edge_type % _KINDS == r] for r in range(_KINDS)
-            ]
-        elif self.name == "HeteroLinear":
+        elif self.takes_dicts:
+            kinds = edges.edge_type % _KINDS
+            self.indices = [edges.edge_index[:, kinds == kind] for kind in range(_KINDS)]
+        elif name == "HeteroLinear":
             self.indices = [torch.randint(_KINDS, (edges.nodes,), device=self.device)]
 
     def step(self, layer: Any, fresh: bool) -> Step:
@@ -81,11 +95,13 @@ class _Trial:
 
         def forward() -> Tensor:
             indices = [index.clone() for index in self.indices] if fresh else self.indices
-            if self.name == "HGTConv":
-                return layer({"n": self.x}, dict(zip(layer.edge_types, indices, strict=True)))["n"]
-            return layer(self.x, *indices, *self.extra)
+            if self.takes_dicts:
+                typed = {("n", f"r{number}", "n"): index for number, index in enumerate(indices)}
+                return layer({"n": self.x}, typed)["n"]
+            return tree_leaves(layer(self.x, *indices, *self.extra))[0]
 
-        return training_step(forward, [self.x, *self.extra, *layer.parameters()], self.upstream)
+        wanting = [t for t in (self.x, *self.extra, *layer.parameters()) if t.requires_grad]
+        return training_step(forward, wanting, self.upstream)
 
 
 def _unless_too_large(measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -109,9 +125,11 @@ def _measure(
     def theirs() -> dict[str, Any]:
         step = trial.step(trial.stock, batched)
         error, ms = error_of(step()[:1], [out]), once(step, device)
-        ms = ms if ms > _CLEAR_WIN * row["ms"] else times(step, device, seconds)["ms"]
+        found = {"pyg_ms": ms}
+        if ms <= _CLEAR_WIN * row["ms"]:
+            found["ms"], found["pyg_ms"] = in_turn([ours, step], device, 2 * seconds)
         # PyG sums a half type in that type, which a hub's edges overwhelm.
-        return {"pyg_ms": ms} | ({"error": error} if point.dtype == "float32" else {})
+        return found | ({"error": error} if point.dtype == "float32" else {})
 
     return row if alone else row | _unless_too_large(theirs)
 
@@ -137,8 +155,10 @@ def _growth(name: str, nodes: int, device: torch.device) -> Iterator[dict[str, A
 
 
 def _points(pattern: str) -> Iterator[Point]:
-    for layer, dtype in itertools.product(_LAYERS, ("float32", "bfloat16", "float16")):
-        for shape in [(1, width) for width in _WIDTHS] + [*_HEADS] * (layer in _ATTENDING):
+    layers = *_LAYERS, *MESSAGE_LAYERS, *_HETERO
+    for layer, dtype in itertools.product(layers, ("float32", "bfloat16", "float16")):
+        widths = [width for width in _WIDTHS if width % 4 == 0 or layer not in _IN_FOUR_PARTS]
+        for shape in [(1, width) for width in widths] + [*_HEADS] * (layer in _ATTENDING):
             if re.search(pattern, str(point := Point(layer, *shape, dtype))):
                 yield point
 

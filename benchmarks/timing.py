@@ -42,6 +42,14 @@ def times(
     return {"ms": median, "ms_lower_quartile": low, "ms_upper_quartile": high, "runs": len(samples)}
 
 
+def in_turn(steps: list[Callable[[], object]], device: torch.device, seconds: float) -> list[float]:
+    """Each one's median. They take turns, so that a machine whose speed drifts favors none."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 5 or sum(map(sum, rounds)) < 1000 * seconds:
+        rounds.append([once(step, device) for step in steps])
+    return [*map(statistics.median, zip(*rounds, strict=True))]
+
+
 def _resident_peak() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 

@@ -19,7 +19,7 @@ from benchmarks.machine import work_of
 
 _PNA = ["mean", "min", "max", "std"], ["identity", "amplification", "attenuation"], torch.ones(32)
 # Each one's maker, and what its third argument is.
-_LAYERS: dict[str, tuple[Callable[[int], Any], str | None]] = {
+MESSAGE_LAYERS: dict[str, tuple[Callable[[int], Any], str | None]] = {
     "GraphConv": (lambda w: pyg.GraphConv(w, w), None),
     "APPNP": (lambda w: pyg.APPNP(10, 0.1), None),
     "CompGCN": (own.CompGCN, "types"),
@@ -72,16 +72,21 @@ def _contest(stock: Any, arguments: Callable[[], list[Any]], edges: int, compile
     return Contest(steps, work, 2e-2, compared=compared)  # rounding moves some extremes' gradients
 
 
-def _message(name: str, graph: str, width: int, device: torch.device) -> Contest:
-    (make, third), edges = _LAYERS[name], inputs.graph(graph, device)
-    count = edges.edge_index.shape[1]
-    given = [inputs.leaf(edges.nodes, width, device=device), edges.edge_index]
+def further_arguments(name: str, edges: inputs.TypedEdges, x: Tensor) -> list[Tensor]:
+    """Of one of the `MESSAGE_LAYERS`, behind `x` and `edge_index`."""
+    third, count = MESSAGE_LAYERS[name][1], edges.edge_index.shape[1]
     if third == "types":
-        given.append(torch.randint(own.CompGCN.RELATIONS, (count,), device=device))
-    elif third is not None:
-        shape = (count, width) if third == "features" else (edges.nodes, 3)
-        given.append(inputs.leaf(*shape, device=device))
-    return _contest(make(width).to(device), lambda: given, count, True)
+        return [torch.randint(own.CompGCN.RELATIONS, (count,), device=x.device)]
+    shape = (count, x.shape[1]) if third == "features" else (edges.nodes, 3)
+    return [] if third is None else [inputs.leaf(*shape, device=x.device, dtype=x.dtype)]
+
+
+def _message(name: str, graph: str, width: int, device: torch.device) -> Contest:
+    edges = inputs.graph(graph, device)
+    x = inputs.leaf(edges.nodes, width, device=device)
+    given = [x, edges.edge_index, *further_arguments(name, edges, x)]
+    stock = MESSAGE_LAYERS[name][0](width).to(device)
+    return _contest(stock, lambda: given, edges.edge_index.shape[1], True)
 
 
 class _TwoLayers(torch.nn.Module):
@@ -128,7 +133,7 @@ CASES = [
     *(
         Case(f"{name} {graph} {width}, accelerated", partial(_message, name, graph, width), on_cpu)
         for graph, width, on_cpu in _GRAPHS
-        for name in _LAYERS
+        for name in MESSAGE_LAYERS
     ),
     *(
         Case(

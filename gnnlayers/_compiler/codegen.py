@@ -100,7 +100,6 @@ def _body(reads: Sequence[Read], outputs: Sequence[Output]) -> Iterator[str]:
         yield f"stored[{k}][{'0] +' if output.reduce else 'v] '}= {name[output.formula]};"
 
 
-@functools.lru_cache(1024)
 def source_of(
     reads: tuple[Read, ...], outputs: tuple[Output, ...], lanes: Lanes, dtype: torch.dtype
 ) -> str:
@@ -152,9 +151,9 @@ def source_of(
     )
 
 
-def _table(tensor: Tensor) -> list[int]:
-    rows, outer, _ = tensor.shape
-    return [tensor.data_ptr(), tensor.stride(0) * (rows > 1), tensor.stride(1) * (outer > 1)]
+def _table(tensor: Tensor) -> tuple[int, int, int]:
+    (rows, outer, _), (row_stride, outer_stride, _) = tensor.shape, tensor.stride()
+    return tensor.data_ptr(), row_stride * (rows > 1), outer_stride * (outer > 1)
 
 
 def _has_inner(tensor: Tensor) -> bool:
@@ -162,10 +161,11 @@ def _has_inner(tensor: Tensor) -> bool:
 
 
 def _readable(tensor: Tensor, width: int) -> Tensor:
-    address, *strides = _table(tensor)
-    is_aligned = address % min(width * tensor.itemsize, 16) == 0
-    is_aligned = is_aligned and not any(stride % width for stride in strides)
-    if not _has_inner(tensor) or (tensor.stride(2) == 1 and is_aligned):
+    address, row_stride, outer_stride = _table(tensor)
+    is_aligned = not (
+        address % min(width * tensor.itemsize, 16) or (row_stride | outer_stride) % width
+    )
+    if (is_aligned and tensor.stride(2) == 1) or not _has_inner(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -183,32 +183,49 @@ def lanes_of(shape: Sequence[int], narrows: bool) -> Lanes:
     return Lanes(outer, inner, width, min(line_bits, bits), bits)
 
 
+class Kind(NamedTuple):
+    """What a plan needs to know of an operand."""
+
+    dtype: torch.dtype
+    has_inner: bool
+    sixteenths: int = 0  # of the cache that it would fill, up to 16
+
+    @staticmethod
+    def of(tensor: Tensor, cache_bytes: int) -> "Kind":
+        return Kind(tensor.dtype, _has_inner(tensor), min(16 * tensor.nbytes // cache_bytes, 16))
+
+
 class Pass(NamedTuple):
     onto: int
     numbers: list[int]  # of its outputs
     reads: tuple[Read, ...]
     lanes: Lanes
     source: str
+    reduced: int  # how many of its outputs are; they come first
+    summed: list[int]  # the numbers of those that sum over the inner axis
 
 
-def passes(
-    text: str, operands: list[Tensor], shape: Sequence[int], cache_bytes: int
-) -> Iterator[Pass]:
-    program = from_text(text)
+@functools.lru_cache(1024)
+def passes(text: str, kinds: tuple[Kind, ...], shape: tuple[int, ...]) -> list[Pass]:
+    program, found = from_text(text), []
     stored = [k for k, output in enumerate(program.outputs) if output.onto == EDGE]
     for onto in sorted({output.onto for output in program.outputs} - {EDGE}) or [TARGET]:
-        numbers = [k for k, output in enumerate(program.outputs) if output.onto == onto] + stored
-        outputs, stored = tuple(program.outputs[k] for k in numbers), []
+        reduced = [k for k, output in enumerate(program.outputs) if output.onto == onto]
+        numbers, stored = reduced + stored, []
+        outputs = tuple(program.outputs[k] for k in numbers)
         by = [{onto: TARGET, TARGET: onto}.get(role, role) for role in program.by]
         used = inputs(output.formula for output in outputs)
-        reads = tuple(Read(k, by[k], operands[k].dtype, _has_inner(operands[k])) for k in used)
-        gathered = sum(operands[r.number].nbytes for r in reads if SOURCE <= r.by < SHARED)
+        reads = tuple(Read(k, by[k], kinds[k].dtype, kinds[k].has_inner) for k in used)
+        gathered = sum(kinds[r.number].sixteenths for r in reads if SOURCE <= r.by < SHARED)
         # An edge's own row is read whole, since no other edge would find its rest in the cache.
         streams = outputs[-1].onto == EDGE or any(r.by == EDGE and r.has_inner for r in reads)
-        lanes = lanes_of(shape, gathered > cache_bytes // 2 and not streams)
+        lanes = lanes_of(shape, gathered >= 8 and not streams)
         if lanes.tiles > _MOST_TILES:
             raise nvrtc.CompileError("its rows are too wide")
-        yield Pass(onto, numbers, reads, lanes, source_of(reads, outputs, lanes, program.dtype))
+        source = source_of(reads, outputs, lanes, program.dtype)
+        summed = [k for k in numbers if program.outputs[k].reduce == "inner"]
+        found.append(Pass(onto, numbers, reads, lanes, source, len(reduced), summed))
+    return found
 
 
 @functools.cache
@@ -231,25 +248,20 @@ def _graph_words(adj: CSR) -> tuple[int, int, list[int]]:
 def run(
     text: str, adj: CSR, operands: list[Tensor], shape: Sequence[int], outs: list[Tensor]
 ) -> None:
-    program, like, device = from_text(text), outs[0], outs[0].get_device()
-    operands = [_readable(operand, lanes_of(shape, False).width) for operand in operands]
-    for onto, numbers, reads, lanes, source in passes(text, operands, shape, _cache_bytes(device)):
-        chunks, blocks, words = _graph_words(adj.by(onto))
-        reduced = sum(program.outputs[k].onto != EDGE for k in numbers)
-        columns = reduced * (lanes.tiles << lanes.bits) * lanes.width
-        partials = like.new_empty(2 * blocks * columns, dtype=program.dtype)
-        lines = {
-            k: like.new_empty(adj.num_edges, lanes.lines, 1, dtype=program.dtype)
-            for k in numbers
-            if program.outputs[k].reduce == "inner"
-        }
-        tables = [operands[read.number] for read in reads] + [
-            lines.get(k, outs[k]) for k in numbers
-        ]
+    like, dtype, width = outs[0], from_text(text).dtype, 1 if shape[1] % _WIDE else _WIDE
+    operands, device = [_readable(operand, width) for operand in operands], like.get_device()
+    kinds = tuple([Kind.of(operand, _cache_bytes(device)) for operand in operands])
+    for onto, numbers, reads, lanes, source, reduced, summed in passes(text, kinds, (*shape,)):
+        (chunks, blocks, words), tiles = _graph_words(adj.by(onto)), lanes.tiles
+        columns = reduced * (tiles << lanes.bits) * lanes.width
+        partials = like.new_empty(2 * blocks * columns, dtype=dtype)
+        lines = {k: like.new_empty(adj.num_edges, lanes.lines, 1, dtype=dtype) for k in summed}
+        tables = [operands[read.number] for read in reads]
+        tables += [lines.get(k, outs[k]) for k in numbers]
         words += [partials.data_ptr(), *[word for table in tables for word in _table(table)]]
         for name, count in (("chunks", chunks), ("merge", blocks * bool(reduced))):
             if count:
-                grid = -(-(count << lanes.bits) // _BLOCK), lanes.tiles
+                grid = -(-(count << lanes.bits) // _BLOCK), tiles
                 nvrtc.launch(source, name, device, grid, _BLOCK, words)
         for k, parts in lines.items():
             outs[k].copy_(parts.view(len(parts), lanes.outer, -1).sum(2, keepdim=True))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import accumulator, modes, strict, unasked
+from gnnlayers._backend import accumulator, cast, modes, strict, unasked
 from gnnlayers._compiler import dense, primitive
 from gnnlayers._compiler.formula import Formula
 from gnnlayers._compiler.joint import Joint, Term
@@ -26,25 +26,30 @@ class Launch(NamedTuple):
     dtype: torch.dtype
 
     def run(self, tables: Sequence[Tensor]) -> Tensor:
-        ((_, onto, reduce, _),), adj, shape = from_text(self.text).outputs, self.adj, self.shape
-        message = self.message(tables)
-        note("generate" if message is None else "match")
-        if message is None:
-            return primitive.run(adj, [*tables], self.text, shape)[0].to(self.dtype)
+        if (message := self.message(tables)) is not None:
+            return self.matched(message)
+        note("generate")
+        return cast(primitive.run(self.adj, [*tables], self.text, self.shape)[0], self.dtype)
+
+    def matched(self, message: Message, averages: bool = False) -> Tensor:
+        ((_, onto, reduce, _),), adj = from_text(self.text).outputs, self.adj
+        note("match")
         if reduce == "inner":
             return sddmm(adj, Message("copy", message.lhs), message.rhs)[..., None].to(self.dtype)
         if onto == EDGE:
-            return sddmm(adj, message, shape=shape)
+            return sddmm(adj, message)
         message = message if onto == TARGET else message.swapped(onto)
-        return spmm(adj.by(onto), message, reduce, shape=shape)
+        return spmm(adj.by(onto), message, "mean" if averages else reduce)
 
     def message(self, tables: Sequence[Tensor]) -> Message | None:
+        """Its kernels also take matrices, which saves a view of each in forward and in backward."""
         by, (output,), _ = from_text(self.text)
         operands = [
             Operand(table, role) if role != SHARED and table.dtype == self.dtype else None
             for table, role in zip(tables, by, strict=True)
         ]
-        if (message := _weighted(output.formula, operands, self.shape)) is None:
+        shape = self.shape[3 - tables[0].dim() :]
+        if (message := _weighted(output.formula, operands, shape)) is None:
             return None
         if output.reduce == "inner":
             return message if message.combine == "mul" and message.weight is ABSENT else None
@@ -94,7 +99,7 @@ def _gradients(first: Launch, terms: list[Term], tables: Sequence[Tensor]) -> li
 
 
 def _combined(
-    formula: Formula, operands: list[Operand | None], shape: tuple[int, int]
+    formula: Formula, operands: list[Operand | None], shape: Sequence[int]
 ) -> Message | None:
     name = formula[0]
     if name == "relu" and formula[1][0] == "add":
@@ -112,15 +117,15 @@ def _operand(formula: Formula, operands: list[Operand | None]) -> Any:
 
 
 def _weighted(
-    formula: Formula, operands: list[Operand | None], shape: tuple[int, int]
+    formula: Formula, operands: list[Operand | None], shape: Sequence[int]
 ) -> Message | None:
     """`weight * combine(lhs, rhs)`, which SpMM and SDDMM compute."""
     if (message := _combined(formula, operands, shape)) is not None or formula[0] != "mul":
         return message
     for factor, rest in (formula[1:], formula[:0:-1]):
         weight = _operand(factor, operands)
-        is_weight = weight is not None and weight.data.shape[2] == 1
+        is_weight = weight is not None and weight.data.shape[-1] == 1
         if is_weight and (message := _combined(rest, operands, shape)) is not None:
-            scales = weight.data[..., 0].to(accumulator(weight.data.dtype))
+            scales = cast(weight.data.squeeze(-1), accumulator(weight.data.dtype))
             return message._replace(weight=Operand(scales, weight.by))
     return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from gnnlayers._compiler.joint import Joint
 from gnnlayers._compiler.launch import Launch
 from gnnlayers._compiler.program import SHARED, Output, Program, to_text
 from gnnlayers._compiler.route import note
-from gnnlayers._primitives import gather, scatter
+from gnnlayers._primitives import Message, gather, scatter
 from gnnlayers.graph import EDGE, RELATION
 
 # Up to so many elements an edge, as an attention's scores have, storing them beats compiling.
@@ -58,6 +58,8 @@ def _computed_in(value: Pointwise) -> torch.dtype:
 
 def _as_table(data: Tensor, tail: Sequence[int]) -> Tensor:
     """[rows, outer, inner]."""
+    if data.dim() == 2:
+        return data.unsqueeze(1)
     outer = data.shape[1:-1]
     if math.prod(outer) > 1 and tuple(outer) != tuple(tail[:-1]):
         data = data.expand(len(data), *tail[:-1], data.shape[-1])
@@ -81,8 +83,16 @@ def _copy_saved(text: str, leaves: list[Leaf]) -> bool:
 
 class _Lowered(NamedTuple):
     launch: Launch
-    tables: list[Tensor]
+    value: Pointwise
     saves_all: bool  # whether its tables can be saved, in eager mode, and more be made of them
+
+    def tables(self) -> list[Tensor]:
+        return [_as_table(data, self.value.tail) for data in self.value.tensors]
+
+    def message(self) -> Message | None:
+        return self.launch.message(
+            self.value.tensors if len(self.value.tail) == 1 else self.tables()
+        )
 
 
 def _output(value: Pointwise, leaves: list[Leaf], onto: int, reduce: str) -> Output:
@@ -98,7 +108,7 @@ def _lowered(edges: Edges, value: Pointwise, onto: int, reduce: str) -> _Lowered
     text = to_text(Program(by, (output,), _computed_in(value)))
     saves_all = _copy_saved(text, leaves) and modes.is_eager()
     launch = Launch(edges.csr(RELATION in (*by, onto)), text, shape, value.dtype)
-    return _Lowered(launch, [_as_table(leaf.data, value.tail) for leaf in leaves], saves_all)
+    return _Lowered(launch, value, saves_all)
 
 
 class _Siblings(NamedTuple):
@@ -121,24 +131,26 @@ def _may_join(edges: Edges, value: Pointwise, onto: int, reduce: str) -> bool:
 
 
 def _fused(edges: Edges, value: Pointwise, onto: int, reduce: str) -> Tensor:
-    """As [rows, outer, inner]. `reduce` is as in an `Output`."""
-    if not _may_join(edges, value, onto, reduce):
-        launch, tables, _ = _lowered(edges, value, onto, reduce)
-        return launch.run(tables)
-
-    if (siblings := next((each for each in edges.siblings if each.takes(value)), None)) is None:
-        launch, tables, saves_all = _lowered(edges, value, onto, reduce)
-        # A match has a faster backward of its own.
-        if not saves_all or launch.message(tables) is not None:
-            return launch.run(tables)
-        edges.siblings.append(siblings := _Siblings(value, launch.joint(tables)))
+    """As [rows, outer, inner] or [rows, inner]. `reduce` is as in an `Output`, or a mean."""
+    averages, reduce = reduce == "mean", "sum" if reduce == "mean" else reduce
+    joins = _may_join(edges, value, onto, reduce)
+    siblings = next((each for each in edges.siblings if each.takes(value)), None) if joins else None
+    with torch.set_grad_enabled(siblings is None and torch.is_grad_enabled()):
+        lowered = _lowered(edges, value, onto, reduce)
+    # A match has a faster backward of its own.
+    if siblings is None and (message := lowered.message()) is not None:
+        return lowered.launch.matched(message, averages)
+    tables = lowered.tables()
+    if siblings is None and joins and lowered.saves_all:
+        edges.siblings.append(siblings := _Siblings(value, lowered.launch.joint(tables)))
+    if siblings is None:
+        out = lowered.launch.run(tables)
     else:
         with torch.no_grad():
-            launch, tables, _ = _lowered(edges, value, onto, reduce)
-    with torch.no_grad():
-        result = launch.run(tables)
-    output = _output(value, siblings.first.leaves, onto, reduce)
-    return siblings.joint.adopt(result, output, saves=output.is_extreme)
+            out = lowered.launch.run(tables)
+        output = _output(value, siblings.first.leaves, onto, reduce)
+        out = siblings.joint.adopt(out, output, saves=output.is_extreme)
+    return out / edges.divisor(onto, out.dtype)[:, None, None] if averages else out
 
 
 def _suits_kernels(edges: Edges, value: Pointwise) -> bool:
@@ -150,6 +162,8 @@ def is_stored_by_choice(value: Pointwise) -> bool:
 
 
 def _shaped(out: Tensor, tail: Sequence[int], is_saved: bool = False) -> Tensor:
+    if out.shape[1:] == tail:
+        return out
     return out.view(len(out), *tail) if is_saved else reshaped_result(out, (len(out), *tail))
 
 
@@ -163,8 +177,9 @@ def _mapped(edges: Edges, value: Mapped) -> Tensor:
     of, weight = value.of, value.weight
     if not (isinstance(of, Pointwise) and of.dtype == value.dtype and _is_launched(edges, of)):
         return dense.linear(stored(edges, of).to(value.dtype), weight, value.bias)
-    launch, tables, saves_all = _lowered(edges, of, EDGE, "")
-    if saves_all and wants_gradient(weight):
+    lowered = _lowered(edges, of, EDGE, "")
+    launch, tables = lowered.launch, lowered.tables()
+    if lowered.saves_all and wants_gradient(weight):
         return reshaped_result(launch.mapped(tables, weight, value.bias), (-1, *value.tail))
     return dense.linear(_shaped(launch.run(tables), of.tail), weight, value.bias)
 
@@ -199,30 +214,30 @@ def _promoted(edges: Edges, value: Expression, dtype: torch.dtype) -> Expression
 
 
 def reduced(edges: Edges, value: Expression, onto: int, reduce: str) -> Tensor:
-    """The sum, min or max of each node's edges, and 0 for a node without any."""
+    """The sum, mean, min or max of each node's edges, and 0 for a node without any."""
+    is_extreme = reduce in ("min", "max")
+    if isinstance(value, Pointwise) and edges.has_both_ends and value.tail:
+        is_gather = value.leaf is not None and 0 not in value.tail
+        if is_gather or _suits_kernels(edges, value):
+            return _shaped(_fused(edges, value, onto, reduce), value.tail, is_extreme)
     if isinstance(value, Joined):
         parts = [_promoted(edges, part, value.dtype) for part in value.parts]
         return torch.cat([reduced(edges, part, onto, reduce) for part in parts], -1)
     if isinstance(value, Reshaped):
-        return _shaped(
-            reduced(edges, value.of, onto, reduce).contiguous(), value.tail, reduce != "sum"
-        )
-    if isinstance(value, Summed) and reduce == "sum":
+        return _shaped(reduced(edges, value.of, onto, reduce).contiguous(), value.tail, is_extreme)
+    if isinstance(value, Summed) and not is_extreme:
         note("rewrite")
         return reduced(edges, value.of, onto, reduce).sum(value.dim)
-    if isinstance(value, Mapped) and reduce == "sum":
+    if isinstance(value, Mapped) and not is_extreme:
         note("rewrite")
         out = dense.linear(reduced(edges, value.of, onto, reduce).to(value.dtype), value.weight)
         if value.bias is None:
             return out
         degree = edges.csr_by(onto).rowptr.diff().view(-1, *[1] * len(value.tail))
-        return torch.addcmul(out, degree.to(accumulator(out.dtype)), value.bias).to(out.dtype)
-    if isinstance(value, Pointwise) and edges.has_both_ends and value.tail:
-        leaf: Any = value.leaf
-        if _suits_kernels(edges, value) or (leaf is not None and 0 not in value.tail):
-            return _shaped(_fused(edges, value, onto, reduce), value.tail, reduce != "sum")
+        times = degree.clamp(max=1) if reduce == "mean" else degree
+        return torch.addcmul(out, times.to(accumulator(out.dtype)), value.bias).to(out.dtype)
     rows = stored(edges, value)
     is_callers = isinstance(value, Pointwise) and value.leaf is not None and value.leaf.is_callers
     return scatter(
-        edges.csr_by(onto), snapshot(rows) if is_callers and reduce != "sum" else rows, reduce
+        edges.csr_by(onto), snapshot(rows) if is_callers and is_extreme else rows, reduce
     )

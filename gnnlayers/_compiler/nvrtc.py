@@ -1,5 +1,6 @@
 """Compiles CUDA source with the NVRTC that torch brings, keeps it on disk, and launches it."""
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -169,11 +170,11 @@ def launch(
     source: str, name: str, device: int, grid: tuple[int, int], threads: int, words: list[int]
 ) -> None:
     """On the current stream. The kernel's one argument is a struct of these 64-bit words."""
-    with torch.cuda.device(device):
-        _bind_context(device)
-        function, packed = _function(source, name, device), (ctypes.c_int64 * len(words))(*words)
-        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
-        stream = ctypes.c_void_p(modes.current_stream(device))
-        _check(
-            _driver().cuLaunchKernel(function, *grid, 1, threads, 1, 1, 0, stream, arguments, None)
-        )
+    if device != modes.current_device():
+        with torch.cuda.device(device):
+            return launch(source, name, device, grid, threads, words)
+    _bind_context(device)
+    function, packed = _function(source, name, device), array.array("q", words)
+    arguments = ctypes.byref(ctypes.c_void_p(packed.buffer_info()[0]))
+    stream = ctypes.c_void_p(modes.current_stream(device))
+    _check(_driver().cuLaunchKernel(function, *grid, 1, threads, 1, 1, 0, stream, arguments, None))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import ByName, Needs, Primitive, core, primitive, wants_gradient
+from gnnlayers._backend import ByName, Needs, Primitive, cast, core, primitive, wants_gradient
 from gnnlayers._compiler import blocked, codegen
 from gnnlayers._compiler import program as programs
 from gnnlayers._compiler.formula import evaluate, steps
 from gnnlayers._compiler.nvrtc import CompileError
 from gnnlayers._compiler.program import SHARED, Derived, Wanted, from_text
-from gnnlayers._primitives import gather, scatter
+from gnnlayers._primitives import column_sums, gather, scatter
 from gnnlayers.graph import CSR, EDGE, TARGET
 
 _log = logging.getLogger("gnnlayers")
@@ -103,7 +103,11 @@ class EdgeProgram(Primitive):
         derived = self._backward(given, needs)
         totals, found = self._run(derived, tensors) if derived.targets else (), dict.fromkeys(needs)
         for number, total in zip(derived.targets, totals, strict=True):
-            found[number, ""] = total.sum_to_size(needs[number, ""]).to(self._dtype(number))
+            size = needs[number, ""]
+            if size[0] != len(total):  # of an operand that all edges share
+                total = column_sums(total.flatten(1)).view(1, *total.shape[1:])
+            total = total if total.shape == size else total.sum_to_size(size)
+            found[number, ""] = cast(total, self._dtype(number))
         return found
 
 

@@ -134,6 +134,16 @@ def _has_usual_arguments(call: Call, given: list[Any], axes: int) -> bool:
     return True
 
 
+def _is_narrow_and_stored(tensors: list[Tensor], out: _Result, call: Call) -> bool:
+    """Beside a real tensor of its own size, as in a softmax, a narrow formula would save nothing.
+    A product may yet be a weighted sum."""
+    return (
+        math.prod(out.tail) <= NARROW
+        and call.name != "mul"
+        and any(type(t) is not Lazy and t.shape[1:] == out.tail and len(t) > 1 for t in tensors)
+    )
+
+
 @rule(" ".join(BUILDERS))
 def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
     build, compares = BUILDERS[call.name]
@@ -148,6 +158,8 @@ def pointwise(trace: Trace, call: Call, *args: Any, **kwargs: Any) -> Any:
         return None
     out = _result_of(trace, call, tensors, compares or call.name in ("where", "masked_fill"))
     if out is None or not (compares or out.dtype in FLOATS):
+        return None
+    if _is_narrow_and_stored(tensors, out, call):
         return None
     if call.in_place and out != (first.shape[1:], first.dtype):
         return None

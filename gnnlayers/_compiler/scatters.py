@@ -116,25 +116,24 @@ def _scatter(
 def aggregate(messages: Any, index: Any, dim: int, nodes: int | None, reduce: str) -> Tensor | None:
     """What PyG's `scatter` would come to under the trace, without the dozen functions that it
     takes, and without their zeros. None leaves it to those."""
+    if type(messages) is not Lazy:
+        return None
     with modes.paused(Trace) as trace:
-        is_lazy = trace is not None and type(messages) is Lazy and messages.edges is trace.edges
+        is_lazy = trace is not None and messages.edges is trace.edges
         if not (is_lazy and dim in (0, -messages.dim()) and messages.dtype in FLOATS):
             return None
         edges = trace.edges
         if 0 in messages.shape or not (is_plain(index) and index.dim() == 1):
             return None
-        # A record has no row pointers of its live nodes to count by.
-        if not trace.is_in_charge() or (reduce == "mean" and not modes.is_eager()):
+        if not trace.is_in_charge():
             return None
         if (role := edges.role_of(index)) is None or not (nodes and edges.has(role, nodes)):
             return None
         note_scatter()
-        out = _total(trace, messages, role, "sum" if reduce == "mean" else reduce)
+        out = _total(trace, messages, role, reduce)
         messages.is_bypassed |= not messages.is_computed
-        if reduce == "mean":
-            return out / edges.divisor(role, out.dtype).view(-1, *[1] * (out.dim() - 1))
         # The caller may edit it, and backward reads an extreme.
-        return out if reduce == "sum" and out.is_contiguous() else out.contiguous().clone()
+        return out.contiguous().clone() if reduce in ("min", "max") else out.contiguous()
 
 
 @rule("scatter_add", on_real=True)

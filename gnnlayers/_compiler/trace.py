@@ -189,8 +189,10 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if describes(func):
             return func(*args, **kwargs)
-        if not (types or kwargs or self.zeros or _concerns_real(func)):
-            return func(*args)
+        if not (types or kwargs or self.zeros):
+            is_row = func is Tensor.__getitem__ and type(args[1]) is int
+            if is_row or not _concerns_real(func):
+                return func(*args)
         call, tensors = Call.of(func, args, kwargs), [*_tensors([*args, *kwargs.values()])]
         lazies = [tensor for tensor in tensors if type(tensor) is Lazy]
         for tensor in call.edited():

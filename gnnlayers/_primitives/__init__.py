@@ -4,7 +4,7 @@ from gnnlayers._primitives import legacy, message_backward
 from gnnlayers._primitives.attention import Attended, attention
 from gnnlayers._primitives.attention_reference import Operands
 from gnnlayers._primitives.batch_norm import BatchNorm, BatchNormBackward
-from gnnlayers._primitives.bias import with_bias
+from gnnlayers._primitives.bias import column_sums, with_bias
 from gnnlayers._primitives.broadcast import broadcast, flat_rows
 from gnnlayers._primitives.by_graph import graph_norm, subtract_by_graph
 from gnnlayers._primitives.dropout import check_rate

@@ -15,7 +15,8 @@ _LEAST_ELEMENTS = 1 << 22  # below this, the extra host time is the larger cost
 
 
 def column_sums(grad: Tensor) -> Tensor:
-    if modes.may_reach(grad.numel(), _LEAST_ELEMENTS):
+    # A record has a kernel of its own for the plain sum.
+    if modes.may_reach(grad.numel(), _LEAST_ELEMENTS) and not modes.is_replayed():
         with torch.autocast(grad.device.type, enabled=False):
             return torch.mv(grad.T, grad.new_ones(grad.shape[0]))
     return grad.sum(0)

@@ -27,6 +27,11 @@ def folder(monkeypatch, tmp_path, _traced_at_any_size):
     return tmp_path / "cache"
 
 
+def passes_of(text, operands, shape):
+    kinds = tuple(codegen.Kind.of(operand, 1 << 25) for operand in operands)
+    return codegen.passes(text, kinds, tuple(shape))
+
+
 @pytest.mark.parametrize(("shape", "architecture"), [((3, 20), 75), ((1, 131), 90)])
 def test_every_function_role_and_type_compiles(shape, architecture, dtype):
     wide, roles = (
@@ -41,7 +46,7 @@ def test_every_function_role_and_type_compiles(shape, architecture, dtype):
         formula = call(name, formula, *[input_of(1)] * (arity - 1))
     ends = (SOURCE, "sum", dtype), (SOURCE, "max", wide), (EDGE, "", dtype), (EDGE, "inner", wide)
     text = to_text(Program(roles, tuple(Output(formula, *end) for end in ends), wide))
-    (only,) = codegen.passes(text, operands, shape, 1 << 25)
+    (only,) = passes_of(text, operands, shape)
     assert nvrtc.binary(only.source, architecture).startswith(ELF)
 
 
@@ -57,7 +62,7 @@ def test_a_layers_forward_and_backward_compile(monkeypatch):
     sources, run = set(), blocked.run
 
     def also_compile(text, adj, operands, shape, outs):
-        sources.update(each.source for each in codegen.passes(text, operands, shape, 1 << 25))
+        sources.update(each.source for each in passes_of(text, operands, shape))
         run(text, adj, operands, shape, outs)
 
     monkeypatch.setattr(blocked, "run", also_compile)

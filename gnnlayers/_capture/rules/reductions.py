@@ -36,7 +36,8 @@ def _count(call: PaddedCall) -> Tensor:
 def _sums_rows(call: PaddedCall) -> bool:
     """As for a bias's gradient."""
     x = call["self"]
-    is_matrix = x.dim() == 2 and len(x) > 0 and x.shape[1] > 1 and x.layout == torch.strided
+    is_matrix = x.layout == torch.strided and x.dim() > 1 and x.numel() > len(x)
+    is_matrix = is_matrix and (x.dim() == 2 or x.is_contiguous())
     return is_matrix and x.device == call.padding.device and _dims(call) == [0]
 
 
@@ -48,8 +49,8 @@ def _wide_sum(call: PaddedCall) -> Tensor:
         return call.filled("self", 0, dims).sum(dims, bool(call["keepdim"]), dtype=wide)
     axis = call.axes("self")[0] or (fixed(len(x)),)
     ptr = call.padding.live_segment(axis) if len(axis) == 1 else None
-    (total,) = LiveSum(x, call.padding.mask(axis).int() - 1, ptr).run()
-    return total if call["keepdim"] else total[0]
+    (total,) = LiveSum(x.flatten(1), call.padding.mask(axis).int() - 1, ptr).run()
+    return total.view(*[1] * bool(call["keepdim"]), *x.shape[1:])
 
 
 @rule("sum nansum mean", always=True)
