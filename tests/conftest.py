@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import gnnlayers
+from gnnlayers._primitives import matmul
+from gnnlayers.nn._hetero import groups
 
 from support import reference_route
 
@@ -52,6 +54,13 @@ def _seeded_and_strict():
     torch.manual_seed(0)
     with gnnlayers.strict():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _small_inputs_take_a_gpus_fast_paths(monkeypatch):
+    """As they do on a CPU."""
+    monkeypatch.setitem(groups.FEWEST_JOINED, True, 2)
+    monkeypatch.setitem(matmul._LEAST_ELEMENTS, False, 0)
 
 
 @pytest.fixture

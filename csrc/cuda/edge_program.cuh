@@ -119,13 +119,21 @@ void run_program(const Args& args) {
   for (int i = 0; i < Program::kReduced * V; ++i) sums[i / V].at[i % V] = Program::start(i / V);
   if constexpr (kMerges) {
     const int first = chunk.begin >> args.chunk_bits, last = (chunk.end - 1) >> args.chunk_bits;
-#pragma unroll 8
-    for (int block = first; owns && block <= last; ++block) {
+    // A hub's chunks are a chain that nothing hides, so several are fetched before any is used.
+    constexpr int kAhead = 8;
 #pragma unroll
-      for (int k = 0; k < Program::kReduced; ++k) {
-        const Pack<A, V> more = partial(slot_in(block, first), k);
+    for (int k = 0; k < Program::kReduced; ++k) {
+#pragma unroll 1
+      for (int block = first; owns && block <= last; block += kAhead) {
+        Pack<A, V> parts[kAhead];
 #pragma unroll
-        for (int v = 0; v < V; ++v) sums[k].at[v] = Program::merge(k, sums[k].at[v], more.at[v]);
+        for (int i = 0; i < kAhead; ++i)
+          parts[i] = partial(slot_in(lesser(block + i, last), first), k);
+#pragma unroll
+        for (int i = 0; i < kAhead * V; ++i) {
+          A& sum = sums[k].at[i % V];
+          if (block + i / V <= last) sum = Program::merge(k, sum, parts[i / V].at[i % V]);
+        }
       }
     }
   } else {

@@ -1,6 +1,7 @@
 """Fuses messages that are written in plain torch. docs/architecture.md has the tour."""
 
 from gnnlayers._compiler import rules, scatters, views
+from gnnlayers._compiler.lazy import Lazy
 from gnnlayers._compiler.positions import first_extremes
 from gnnlayers._compiler.route import Route, note_untraced, noting
 from gnnlayers._compiler.scatters import aggregate

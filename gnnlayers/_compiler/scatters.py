@@ -113,14 +113,14 @@ def _scatter(
     return out.copy_(total) if call.in_place else total
 
 
-def aggregate(messages: Any, index: Any, dim: int, nodes: int | None, reduce: str) -> Tensor | None:
+def aggregate(
+    messages: Lazy, index: Any, dim: int, nodes: int | None, reduce: str
+) -> Tensor | None:
     """What PyG's `scatter` would come to under the trace, without the dozen functions that it
     takes, and without their zeros. None leaves it to those."""
-    if type(messages) is not Lazy:
-        return None
     with modes.paused(Trace) as trace:
-        is_lazy = trace is not None and messages.edges is trace.edges
-        if not (is_lazy and dim in (0, -messages.dim()) and messages.dtype in FLOATS):
+        is_own = trace is not None and messages.edges is trace.edges
+        if not (is_own and dim in (0, -messages.dim()) and messages.dtype in FLOATS):
             return None
         edges = trace.edges
         if 0 in messages.shape or not (is_plain(index) and index.dim() == 1):

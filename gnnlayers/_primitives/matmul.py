@@ -29,6 +29,8 @@ from gnnlayers.graph import CSR, EDGE, TARGET
 
 MANY_ROWS = 1 << 14
 _WIDTHS = {True: (16, 256), False: (0, 512)}  # the least and the most, by whether it is on a CPU
+# Of the wider side's rows. On fewer a GPU waits for the host, where torch's call is the shorter.
+_LEAST_ELEMENTS = {True: 0, False: 1 << 23}
 
 
 class Rows(NamedTuple):
@@ -281,6 +283,8 @@ def suits_segment_matmul(x: Tensor, *weights: Tensor) -> bool:
     if x.dim() != 2 or (x.shape[0] < MANY_ROWS) is True or not outruns_torchs_product(x.device):
         return False
     least, most = _WIDTHS[x.is_cpu]
-    return not modes.any_autocast() and all(
-        x.dtype == w.dtype == torch.float32 and least <= max(w.shape) <= most for w in weights
-    )
+    widths = [max(weight.shape) for weight in weights]
+    if not modes.may_reach(x.shape[0] * max(widths), _LEAST_ELEMENTS[x.is_cpu]):
+        return False
+    is_single = all(x.dtype == weight.dtype == torch.float32 for weight in weights)
+    return is_single and not modes.any_autocast() and least <= min(widths) <= max(widths) <= most

@@ -18,6 +18,7 @@ from torch_geometric.nn import MessagePassing
 from gnnlayers._backend import modes, unasked
 from gnnlayers._compiler import (
     WATCHING,
+    Lazy,
     TallOps,
     Trace,
     aggregate,
@@ -30,7 +31,8 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS, REDUCE_OF, fuse_conversion
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
 LEAST_ELEMENTS = {False: 1 << 23, True: 1 << 26}
-_DENSE_SHARE = 1 / 16  # of those, from which on the layer's linear maps are taken over
+# The share of those from which on an input's linear maps are taken over.
+_DENSE_SHARE = {False: 1 / 16, True: 1 / 4}
 
 
 def _width(values: Iterable[Any]) -> int:
@@ -38,10 +40,10 @@ def _width(values: Iterable[Any]) -> int:
     widest = 1
     for value in values:
         if isinstance(value, Tensor):
-            width = math.prod(value.shape[1:]) if value.dtype.is_floating_point else 1
-        else:
-            width = _width(value) if isinstance(value, (tuple, list)) else 1
-        widest = width if width > widest else widest
+            if value.dtype.is_floating_point:
+                widest = max(widest, math.prod(value.shape[1:]))
+        elif isinstance(value, (tuple, list)):
+            widest = max(widest, _width(value))
     return widest
 
 
@@ -66,16 +68,14 @@ def _why_watched(layer: Any) -> str | None:
     return "its code takes or hooks a gradient" if _watches_gradients(layer._stock) else None
 
 
-def _is_small(edge_index: Any, given: Iterable[Any]) -> bool:
-    is_sized = isinstance(edge_index, Tensor) and edge_index.ndim and modes.is_eager()
-    return bool(
-        is_sized and edge_index.shape[-1] * _width(given) < LEAST_ELEMENTS[edge_index.is_cuda]
-    )
-
-
-def _is_large(value: Any) -> bool:
-    """Whether our product of its rows would save more than the Python of the call costs."""
-    return is_tall(value) and value.numel() >= _DENSE_SHARE * LEAST_ELEMENTS[value.is_cuda]
+def _has_large(values: Iterable[Any]) -> bool:
+    """Whether our product of one's rows would save more than the Python of the call costs."""
+    for value in values:
+        if isinstance(value, Tensor):
+            least = _DENSE_SHARE[on_gpu := value.is_cuda] * LEAST_ELEMENTS[on_gpu]
+            if value.numel() >= least and is_tall(value):
+                return True
+    return False
 
 
 def _driver(stock: type, name: str) -> Callable[..., Any]:
@@ -85,9 +85,11 @@ def _driver(stock: type, name: str) -> Callable[..., Any]:
         if torch.compiler.is_compiling():
             return own(self, *args, **kwargs)
         edge_index: Any = args[0] if args else kwargs.get("edge_index")
-        if _is_small(edge_index, (*args[1:], *kwargs.values())):
-            note_untraced("the graph is too small to gain")
-            return own(self, *args, **kwargs)
+        if isinstance(edge_index, Tensor) and edge_index.ndim and modes.is_eager():
+            elements = edge_index.shape[-1] * _width((*args[1:], *kwargs.values()))
+            if elements < LEAST_ELEMENTS[edge_index.is_cuda]:
+                note_untraced("the graph is too small to gain")
+                return own(self, *args, **kwargs)
         with modes.paused(TallOps):
             if (reason := _why_watched(self) or why_untraceable(edge_index)) is None:
                 with unasked():
@@ -104,7 +106,7 @@ def _aggregate(stock: Any) -> Callable[..., Any]:
 
     @functools.wraps(plain)
     def run(self: Any, inputs: Any, index: Any, ptr: Any = None, dim_size: Any = None) -> Any:
-        if ptr is None and not torch.compiler.is_compiling() and stock.aggregate is plain:
+        if type(inputs) is Lazy and ptr is None and stock.aggregate is plain:
             module = self._modules.get("aggr_module")
             if (reduce := REDUCE_OF.get(type(module))) is not None:
                 out = aggregate(inputs, index, self.node_dim, dim_size, reduce)
@@ -118,10 +120,8 @@ def _aggregate(stock: Any) -> Callable[..., Any]:
 def _forward(stock: Any) -> Callable[..., Any]:
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        has_weights = self._parameters or self._modules.keys() - {"aggr_module"}
-        if not (
-            has_weights and modes.is_eager() and any(map(_is_large, (*args, *kwargs.values())))
-        ):
+        is_large = modes.is_eager() and _has_large((*args, *kwargs.values()))
+        if not (is_large and (self._parameters or self._modules.keys() - {"aggr_module"})):
             return stock.forward(self, *args, **kwargs)
         with unasked(), modes.paused(TallOps), TallOps(lambda: _why_watched(self) is not None):
             return stock.forward(self, *args, **kwargs)

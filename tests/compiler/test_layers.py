@@ -390,11 +390,12 @@ def test_a_tall_maps_input_is_computed_again(device):
     assert ("weight_gradient" in calls) == outruns_torchs_product(x.device)
 
 
-@pytest.mark.parametrize(("least", "is_ours"), [(1 << 22, True), (1 << 23, False)])
+@pytest.mark.parametrize(("least", "is_ours"), [(1 << 18, True), (1 << 19, False)])
 def test_a_linear_map_is_left_to_torch_where_ours_would_not_pay(
     device, monkeypatch, least, is_ours
 ):
     monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: least, True: least})
+    monkeypatch.setattr("gnnlayers.nn._propagate._DENSE_SHARE", {False: 1, True: 1})
     layer = gnnlayers.accelerate(pyg.GraphConv(16, 16).to(device))
     x = torch.randn(1 << 14, 16, device=device)
     with native_calls() as calls:

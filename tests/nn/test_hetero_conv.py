@@ -12,6 +12,7 @@ from torch_geometric import nn as pyg
 
 import gnnlayers
 from gnnlayers import Graph, accelerate, restore
+from gnnlayers.nn._hetero import groups
 
 from support import native_calls
 
@@ -176,6 +177,15 @@ def test_each_aggregation_is_pygs(device, name, aggr):
     ours = accelerate(copy.deepcopy(stock))
     assert_equal(derivatives(ours, given, "ad"), derivatives(stock, given, "ad"))
     assert called_alone(ours, *given) == 0
+
+
+def test_too_few_layers_to_gain_are_called_in_turn(device, monkeypatch):
+    stock, given = case("SAGE", device)
+    ours = accelerate(copy.deepcopy(stock))
+    for fewest, alone in ((len(TYPES), 0), (len(TYPES) + 1, len(TYPES))):
+        monkeypatch.setitem(groups.FEWEST_JOINED, device == "cuda", fewest)
+        assert_equal(derivatives(ours, given, "ad"), derivatives(stock, given, "ad"))
+        assert called_alone(ours, *given) == alone
 
 
 def test_a_formula_by_hand_with_empty_and_missing_types(device):

@@ -11,10 +11,10 @@ from gnnlayers._capture.axes import fixed
 from gnnlayers._capture.refusal import Refusal
 from gnnlayers._capture.rules.elementwise import pointwise
 from gnnlayers._capture.rules.table import MIXES_ROWS, PaddedCall, rule
-from gnnlayers._primitives import MANY_ROWS, Factors, LiveSum, segment_matmul, transposed_matmul
+from gnnlayers._primitives import Factors, LiveSum, segment_matmul, transposed_matmul
 
 _NONE, _MEAN, _SUM = range(3)  # a loss's reductions
-_NARROW = 256
+_LEAST_PRODUCTS, _LEAST_WIDTH, _MOST_DEPTH = 2e8, 48, 512  # where cuBLAS is overtaken on an H100
 
 
 def _dims(call: PaddedCall) -> list[int]:
@@ -141,11 +141,12 @@ _FACTORS = {
 }
 
 
-def _suits_our_matmul(like: Tensor, rows: int, *widths: int) -> bool:
-    """On a GPU it runs float32 on the tensor cores, with no loss of digits."""
-    is_tall = rows >= MANY_ROWS and all(0 < width <= _NARROW for width in widths)
+def _suits_our_matmul(like: Tensor, rows: int, depth: int, width: int) -> bool:
+    """On a GPU it runs float32 on the tensor cores, with no loss of digits. A replay has no
+    Python to pay for, so it gains on fewer rows than an eager call does."""
+    is_large = rows * depth * width >= _LEAST_PRODUCTS and min(depth, width) >= _LEAST_WIDTH
     is_single = like.is_cuda and like.dtype == torch.float32
-    return is_tall and is_single and outruns_torchs_product(like.device)
+    return is_large and depth <= _MOST_DEPTH and is_single and outruns_torchs_product(like.device)
 
 
 def _live_product(call: PaddedCall, left: str, bias: Tensor | None) -> Tensor:
@@ -167,7 +168,12 @@ def product(call: PaddedCall) -> Tensor:
     # A weight's gradient, for which our kernel stops at the live count and so needs no masks.
     if name == "mm" and len(axis) == 1 and a.dtype in FLOATS and a.numel() and b.numel():
         return transposed_matmul(a.T, b, call.padding.live_segment(axis))[0]
-    if name == "mm" and not axis and _suits_our_matmul(a, *b.shape, len(a)):
+    if (
+        name == "mm"
+        and not axis
+        and a.stride(0) == 1
+        and _suits_our_matmul(a, len(b), b.shape[1], len(a))
+    ):
         return transposed_matmul(a.T, b, call.padding.live_segment((fixed(len(b)),)))[0]
     if not axis:
         bias = call["self"] if name == "addmm" else None
