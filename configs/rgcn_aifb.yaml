@@ -20,5 +20,3 @@ model:
         lr: 0.01
 trainer:
   max_epochs: 50
-checkpoint:
-  every_n_epochs: 20 # An epoch is a single step, and a checkpoint is 140 MB.

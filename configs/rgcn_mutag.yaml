@@ -22,5 +22,3 @@ model:
         weight_decay: 0.0005
 trainer:
   max_epochs: 50
-checkpoint:
-  every_n_epochs: 20 # An epoch is a single step, and a checkpoint is 140 MB.

@@ -12,10 +12,11 @@ from torch_geometric.nn.kge import KGEModel
 
 from gnnlayers import Graph
 from gnnlayers._backend import accumulator
+from gnnlayers.models._encoder import Features
 from gnnlayers.nn import global_mean_pool
 
 _ID_DROPOUT = 0.25
-_EDGE_VALUES = "edge_weight", "edge_attr"
+EDGE_VALUES = "edge_weight", "edge_attr"
 
 
 class Convention(NamedTuple):
@@ -52,7 +53,7 @@ def convention_of(network: nn.Module) -> Convention:
     on_pyg = any(not type(layer).forward.__module__.startswith("gnnlayers.") for layer in layers)
     edge_index = is_pygs(type(network)) or (parameters[1:2] == ["edge_index"] and on_pyg)
     # PyG's stacks have both keywords, whether or not their layers read them.
-    values = [name for name in _EDGE_VALUES if getattr(network, f"supports_{name}", True)]
+    values = [name for name in EDGE_VALUES if getattr(network, f"supports_{name}", True)]
     keywords = {*values, *(("edge_type", "batch") if edge_index else ())}.intersection(parameters)
     tables = getattr(network, "tables", None)
     embedded = tables.keys() if isinstance(tables, nn.ModuleDict) else ()
@@ -75,6 +76,12 @@ class NodeIds(nn.Embedding):
         if self.training:  # so that the network also learns to place a node that is new
             ids = ids * (torch.rand(len(ids), device=ids.device) >= _ID_DROPOUT)
         return self(ids) if x.x is None else torch.cat([x.x, self(ids)], 1)
+
+
+def with_learned_vectors(task: nn.Module, x: Any) -> Any:
+    """What the task's network takes for a batch's `x`."""
+    ids = getattr(task, "ids", None)
+    return ids.joined_to(x) if isinstance(ids, NodeIds) else x
 
 
 def on_nodes(network: nn.Module, x: Any, graph: Any) -> Any:
@@ -105,12 +112,12 @@ def on_graphs(network: nn.Module, batch: Batch) -> Tensor:
     return global_mean_pool(out, batch.batch, batch.num_graphs) if by_node else out
 
 
-def float_width(features: int | list[int]) -> int:
+def float_width(features: Features) -> int:
     """Of what `as_floats` makes."""
     return max(features, 1) if isinstance(features, int) else sum(features)
 
 
-def as_floats(batch: Batch, x: int | list[int], edge_attr: int | list[int]) -> Batch:
+def as_floats(batch: Batch, x: Features, edge_attr: Features) -> Batch:
     """With categories one-hot and 1 for no features, since PyG's networks encode nothing."""
     batch, device = copy.copy(batch), batch.edge_index.device
     for name, kind, rows in ("x", x, batch.num_nodes), ("edge_attr", edge_attr, batch.num_edges):

@@ -91,6 +91,13 @@ def run(args: list[str]) -> dict[str, float]:
     return cli.metrics
 
 
+def _is_one_device(devices: list[int] | str | int) -> bool:
+    """Lightning takes a number of devices, or their indices, as in [1] and "1,"."""
+    if isinstance(devices, str) and "," in devices:
+        return len(devices.replace(",", " ").split()) == 1
+    return len(devices) == 1 if isinstance(devices, list) else devices in (1, "1")
+
+
 class _SaveConfig(SaveConfigCallback):
     """Lightning's leaves out a size that the config gave, if the data could have given it."""
 
@@ -156,7 +163,7 @@ class _CommandLine(LightningCLI):
             self._loaded = None if config.ckpt_path is None else read_checkpoint(config.ckpt_path)
         # A heterogeneous network's last layer has parameters that no loss reaches.
         trainer = config.trainer
-        several = trainer.devices not in (1, "1") or trainer.num_nodes > 1
+        several = not _is_one_device(trainer.devices) or trainer.num_nodes > 1
         if trainer.strategy == "ddp" or (trainer.strategy == "auto" and several):
             trainer.strategy = "ddp_find_unused_parameters_true"
         if config.get("trainer.logger.init_args.save_dir") == _RUNS:
@@ -177,12 +184,10 @@ class _CommandLine(LightningCLI):
     def _settle_mode(self, config: Any) -> None:
         task = pkgutil.resolve_name(config.model.class_path)
         metric = config.checkpoint.monitor or getattr(task, "monitor", "")
-        if config.checkpoint.mode == "auto":
-            config.checkpoint.mode = best_mode(metric)
-        elif self.subcommand == "fit" and (config.checkpoint.mode, best_mode(metric)) == (
-            "max",
-            "min",
-        ):
+        given, best = config.checkpoint.mode, best_mode(metric)
+        if given == "auto":
+            config.checkpoint.mode = best
+        elif self.subcommand == "fit" and (given, best) == ("max", "min"):
             fail(f"checkpoint.mode max would keep the worst {metric}: set it to min or auto")
 
     def instantiate_classes(self) -> None:

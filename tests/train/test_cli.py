@@ -151,3 +151,16 @@ def test_errors(args, message, capsys):
     assert message in printed
     assert len(printed.splitlines()) <= 3
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("devices", "distributed"),
+    [("1", False), ("[1]", False), ("1,", False), ("2", True), ("[0,1]", True), ("0,1", True)],
+)
+def test_one_chosen_device_is_no_distributed_run(command, monkeypatch, devices, distributed):
+    def stop(cli):
+        raise SystemExit(cli.config.fit.trainer.strategy)
+
+    monkeypatch.setattr("gnnlayers.train.cli._CommandLine.instantiate_classes", stop)
+    with pytest.raises(SystemExit, match="ddp" if distributed else "auto"):
+        command("fit", "-c", "rgcn_umls", f"--trainer.devices={devices}")

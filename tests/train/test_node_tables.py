@@ -187,3 +187,19 @@ def test_it_warns_of_what_looks_wrong(load, caplog, columns, warning):
 def test_it_warns_of_a_last_row_that_is_no_node(load, caplog, last):
     load({"node": [*"abcde", last], "f": range(6)}, {"source": ["a"], "target": ["b"]})
     assert f"line 7: {last!r} is read as a node" in caplog.text
+
+
+def test_a_number_that_is_the_same_in_all_training_rows_is_not_blown_up(load):
+    columns = {"label": [0.1, 0.1, 0.1, 0.2, 0.3, 0.4], "split": ["train"] * 3 + ["test"] * 3}
+    data = load(columns, objective="numbers")
+    (batch,) = data.test_dataloader()
+    assert batch.labels.flatten().tolist() == pytest.approx([0.1, 0.2, 0.3])
+
+
+@pytest.mark.parametrize("labels", ["[u]", "[u,v,w]"])
+def test_a_checkpoint_is_scored_on_as_many_labels_as_it_predicts(load, command, labels):
+    load({"f": range(6), "u": [3, 1, 4, 1, 5, 9], "v": [2, 7, 1, 8, 2, 8], "w": range(6)})
+    options = "--data.name=mine", "--data.nodes.features=[f]", "--data.nodes.label=[u,v]"
+    command.fit("sage_edge_list", "--model=gnnlayers.train.NodeRegression", *options)
+    said = command.error("test", "--ckpt_path", command.last, f"--data.nodes.label={labels}")
+    assert "ckpt_path predicts the columns 'u', 'v'" in said

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 
 from gnnlayers.train._networks import convention_of, node_vectors
-from gnnlayers.train._predict.names import SCORES_A_BATCH, Names
+from gnnlayers.train._predict.names import Names
 from gnnlayers.train._predict.new_rows import GrownGraph
-from gnnlayers.train._predict.trained import Results, Rows, Trained, best_answers, embedding_rows
+from gnnlayers.train._predict.trained import (
+    SCORES_A_BATCH,
+    Results,
+    Rows,
+    Trained,
+    best_answers,
+    embedding_rows,
+)
 from gnnlayers.train.readers._roles import ID, SOURCE, Role, stem
 from gnnlayers.train.readers._tables import Table
 from gnnlayers.train.readers.options import EdgeTable

@@ -13,6 +13,7 @@ from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.storage import GlobalStorage
 
 from gnnlayers.loader import DataLoader
+from gnnlayers.models._encoder import Features
 from gnnlayers.nn import global_mean_pool
 from gnnlayers.train._assembly import make_data
 from gnnlayers.train._networks import as_floats, is_pygs, on_graphs
@@ -25,7 +26,7 @@ from gnnlayers.train._predict.trained import (
     no_embeddings,
 )
 from gnnlayers.train._report import warn
-from gnnlayers.train.data._graph_summary import Features, summarize
+from gnnlayers.train.data._graph_summary import summarize
 from gnnlayers.train.readers._molecules import name_columns, read_molecules
 from gnnlayers.train.readers._roles import listing
 from gnnlayers.train.readers.options import MoleculeTable

@@ -5,8 +5,6 @@ from typing import Any
 from gnnlayers.train.data._edge_tables import nearest
 from gnnlayers.train.readers._roles import tidy
 
-SCORES_A_BATCH = 2**20
-
 
 class Names:
     def __init__(self, noun: str, names: list[Any]) -> None:

@@ -12,11 +12,12 @@ from torch_geometric.nn import Linear, MessagePassing
 
 from gnnlayers.train._assembly import make_network
 from gnnlayers.train._checkpoints import KEY
-from gnnlayers.train._networks import NodeIds
+from gnnlayers.train._networks import NodeIds, with_learned_vectors
 from gnnlayers.train.data._targets import Target
 from gnnlayers.train.readers._roles import listing
 from gnnlayers.train.readers._source import Source
 
+SCORES_A_BATCH = 2**20
 _OF_ONE_FILE = "delimiter", "encoding", "sheet"  # a new file may be saved in another way
 
 Rows = Iterable[tuple[Any, ...]]  # the header first
@@ -55,8 +56,7 @@ class Trained:
 
     def features(self, x: Any) -> Any:
         """With the nodes' learned vectors."""
-        ids = getattr(self._task, "ids", None)
-        return ids.joined_to(x) if isinstance(ids, NodeIds) else x
+        return with_learned_vectors(self._task, x)
 
     def source(self, path: str | Path, kind: type, about: dict[str, Any], **changes: Any) -> Source:
         """A new table that is like one in `about`, but for the changes and the user's keys."""

@@ -13,8 +13,9 @@ from torch_geometric.nn.kge import KGEModel
 from gnnlayers import Graph
 from gnnlayers.models import ULTRA, Explanation
 from gnnlayers.train._networks import on_queries
-from gnnlayers.train._predict.names import SCORES_A_BATCH, Names
+from gnnlayers.train._predict.names import Names
 from gnnlayers.train._predict.trained import (
+    SCORES_A_BATCH,
     Results,
     Rows,
     Trained,

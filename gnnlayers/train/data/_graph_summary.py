@@ -8,10 +8,9 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from gnnlayers.loader import DataLoader
+from gnnlayers.models._encoder import Features
 
 _GRAPHS_A_PASS = 1024
-
-Features = int | list[int]  # as the models take them
 
 
 class Summary(NamedTuple):

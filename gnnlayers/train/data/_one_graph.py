@@ -27,6 +27,7 @@ class OneGraphData(GraphData):
         check_batch_size(batch_size)
         self.num_neighbors, self.batch_size = num_neighbors, batch_size
         self._convention = Convention()
+        self._served: type | None = None  # the kind of network that was last warned about
         self._tables: dict[str, Any] | None = None
 
     def _take_graph(self, whole: TypedGraph) -> None:
@@ -43,7 +44,7 @@ class OneGraphData(GraphData):
     def _serve(self, network: nn.Module) -> None:
         """Makes the batches for this network, and says once what it cannot read."""
         convention = convention_of(network)
-        if getattr(self, "_served", None) is not type(network):
+        if self._served is not type(network):
             self._served, name = type(network), type(network).__name__
             for values, noun in ("edge_weight", "weights"), ("edge_attr", "features"):
                 if self._whole.has(values) and values not in convention.keywords:

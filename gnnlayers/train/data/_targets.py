@@ -34,8 +34,9 @@ class Target:
         """To the training rows' numbers."""
         known = [column[~column.isnan()] for column in y.T]
         self.center = [float(column.mean().nan_to_num()) for column in known]
+        # Rounding can leave equal numbers a tiny deviation, which would blow up any other.
         self.scale = [
-            float(np.std(column.numpy())) or 1.0 if len(column) else 1.0 for column in known
+            float(np.std(column.numpy())) if len(column.unique()) > 1 else 1.0 for column in known
         ]
 
     def scaled(self, y: Tensor) -> Tensor:
@@ -78,7 +79,10 @@ def read_target(
         table.uses[columns[0]] = f"label, with the classes {listing(classes, 8)}"
         return Target(columns, classes), y
 
-    if trained and len(columns) == len(trained.columns) > 1:
+    if trained and len(columns) != len(trained.columns):
+        cause = f"ckpt_path predicts the columns {listing(trained.columns)}"
+        raise ValueError(f"{cause}, but {table.source.flag('label')} has {listing(columns)}")
+    if trained and len(columns) > 1:
         columns = [table.find(name, "label") for name in trained.columns]
     values = []
     for column in columns:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gnnlayers import Graph
-from gnnlayers.train._networks import Convention, WithIds, WithValues
+from gnnlayers.train._networks import EDGE_VALUES, Convention, WithIds, WithValues
 from gnnlayers.train._report import count
 
 EdgeType = tuple[str, str, str]
@@ -215,9 +215,7 @@ class TypedGraph:
 
     def connections(self, convention: Convention, graph: Graph | None = None) -> Any:
         """A network's `graph`. One that is made already may be given."""
-        names: list[str] = [
-            n for n in ("edge_weight", "edge_attr") if n in convention.keywords and self.has(n)
-        ]
+        names: list[str] = [n for n in EDGE_VALUES if n in convention.keywords and self.has(n)]
         if not self.joined:
             by_type = {n: {key: getattr(e, n) for key, e in self.edges.items()} for n in names}
             indices = {key: own.index for key, own in self.edges.items()}

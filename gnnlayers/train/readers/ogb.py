@@ -7,6 +7,7 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
@@ -54,8 +55,6 @@ class OGBMolecules(InMemoryDataset):
         fetch_file(f"{_URL}/{self.raw_file_names}", Path(self.raw_paths[0]))
 
     def _table(self, name: str, dtype: Any = np.int64) -> Tensor:
-        import pandas as pd
-
         path, member = self.raw_paths[0], f"{self._stem}/{name}.csv.gz"
         try:
             with ZipFile(path) as archive, archive.open(member) as file:

@@ -1,4 +1,4 @@
-"""What the tasks on one graph share: calling the network, with the nodes' learned vectors."""
+"""What the tasks on one graph share: fitting the data to the network, and the learned vectors."""
 
 from typing import Any
 
@@ -25,8 +25,3 @@ class OneGraphTask(Task):
         ids = getattr(self, "ids", None)
         if channels and (ids is None or ids.weight.shape != (count, channels)):
             self.ids = NodeIds(count, channels).to(self.device).type(self.dtype)
-
-    def _features(self, x: Any) -> Any:
-        """What the network takes for a batch's `x`."""
-        ids = getattr(self, "ids", None)
-        return ids.joined_to(x) if isinstance(ids, NodeIds) else x

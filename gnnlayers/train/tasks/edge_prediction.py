@@ -7,7 +7,7 @@ from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from gnnlayers.train._networks import node_vectors
+from gnnlayers.train._networks import node_vectors, with_learned_vectors
 from gnnlayers.train.data.edge_data import EdgeBatch, HeldOutEdges
 from gnnlayers.train.tasks._metrics import roc_auc
 from gnnlayers.train.tasks._on_one_graph import OneGraphTask
@@ -51,7 +51,7 @@ class EdgePrediction(OneGraphTask):
 
     def forward(self, batch: Any) -> Tensor:
         """The vectors of all types' nodes."""
-        return node_vectors(self.network, self._features(batch.x), batch.graph)
+        return node_vectors(self.network, with_learned_vectors(self, batch.x), batch.graph)
 
     def training_step(self, batch: EdgeBatch) -> Tensor:
         z = self(batch)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gnnlayers._backend import accumulator
-from gnnlayers.train._networks import on_nodes
+from gnnlayers.train._networks import on_nodes, with_learned_vectors
 from gnnlayers.train.data.node_data import NodeBatch, NodeData
 from gnnlayers.train.tasks._objectives import Classes, Labels, Numbers, SupervisedTask
 from gnnlayers.train.tasks._on_one_graph import OneGraphTask
@@ -24,7 +24,7 @@ class _NodeTask(OneGraphTask, SupervisedTask):
             self._check_targets({split: y for split, (_, y) in data._splits.items()}, "nodes")
 
     def forward(self, batch: NodeBatch) -> Tensor:
-        x = self._features(batch.x)
+        x = with_learned_vectors(self, batch.x)
         return super().forward(batch if x is batch.x else batch._replace(x=x))
 
     @staticmethod
