@@ -1,6 +1,8 @@
 """Inputs and comparisons that the tests share."""
 
 import contextlib
+import gc
+import io
 import itertools
 import subprocess
 import sys
@@ -20,6 +22,8 @@ from terms import terms_of, tracking
 # Any other op of ours builds or checks a graph, a new one too.
 COMPUTING = {"spmm", "sddmm", "segment_matmul", "edge_softmax", "rspmm", "attention", "layer_norm"}
 COMPUTING |= {"rgcn_with_root_weight", "graph_norm"}
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_nvrtc = pytest.mark.skipif(
@@ -52,6 +56,10 @@ def assert_near(actual, expected, dtype=None, slack=1):
             f"element {[int(i) for i in worst]} is {actual[worst].item()}, and not within "
             f"{bound[worst].item():.3g} of {expected[worst].item()}"
         )
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def tracked(function, *args, **keywords):
@@ -102,12 +110,12 @@ def on_grid(*shape, device, dtype=torch.float32):
     return values[torch.randint(8, shape)].to(device, dtype).requires_grad_()
 
 
-def reduce_rows(terms, reducer, split_ties=True, empty=0):
+def reduce_rows(terms, reducer, split_ties=True):
     """One group's reduction, by its definition."""
     if reducer in ("sum", "mean"):
         return terms.sum(0) / (max(len(terms), 1) if reducer == "mean" else 1)
     if len(terms) == 0:
-        return terms.sum(0) + empty
+        return terms.sum(0)
     extreme = terms.amin(0) if reducer == "min" else terms.amax(0)
     if split_ties:
         return extreme
@@ -190,7 +198,7 @@ def native_calls(*names):
         return lambda *args: calls.append(name) or kernel(*args)
 
     with contextlib.ExitStack() as stack:
-        for kind in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+        for kind in DEVICES:
             kernels = module_for(kind).Kernels
             for name in names or [name for name in vars(kernels) if not name.startswith("_")]:
                 patched = counted(name, getattr(kernels, name))
@@ -208,6 +216,47 @@ def no_syncs():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert module_for("cuda").syncs() == before, "the core has synced"
+
+
+def cuda_graph_of(step):
+    """The graph, and the results that a replay overwrites. The step first runs on a side stream."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        return graph, step()
+
+
+@contextlib.contextmanager
+def no_collector():
+    """Memory that is held in a reference cycle then stays."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def num_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def through_onnx(model, names, given, other, dynamo):
+    """The results for the arguments `other`, of a model that was exported for `given`."""
+    onnxruntime, file = pytest.importorskip("onnxruntime"), io.BytesIO()
+    options = {"input_names": names, "opset_version": 18, "dynamo": dynamo, "verbose": False}
+    program = torch.onnx.export(model, tuple(given), None if dynamo else file, **options)
+    saved = program.model_proto.SerializeToString() if dynamo else file.getvalue()
+    session = onnxruntime.InferenceSession(saved, providers=["CPUExecutionProvider"])
+    feed = {i.name: other[names.index(i.name)].cpu().numpy() for i in session.get_inputs()}
+    return [torch.tensor(out) for out in session.run(None, feed)]
 
 
 def _has_gradient(op, name):

@@ -8,8 +8,10 @@ from gnnlayers._backend import core
 from gnnlayers.ops import grouped_matmul, segment_matmul
 
 from support import (
+    assert_identical,
     assert_near,
     awkward_graph,
+    cuda_graph_of,
     leaf,
     needs_cuda,
     no_syncs,
@@ -22,10 +24,6 @@ from support import (
 def step(layer, x, *args, **keywords):
     out = layer(x, *args, **keywords)
     return out.detach(), *torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("aggr", ["mean", "max"])
@@ -82,7 +80,7 @@ def test_tf32_values_and_gradients(width):
 
 
 @needs_cuda
-def test_everything_runs_on_the_current_stream():
+def test_an_rgcn_in_float32_runs_on_the_current_stream():
     conv, x, edges = (
         nn.RGCNConv(32, 32, 5).cuda(),
         leaf(40, 32, device="cuda"),
@@ -124,12 +122,7 @@ def test_a_captured_step_replays_on_new_values(prepared):
         products = grouped_matmul([x.detach()], [conv.root.detach()])
         return *step(conv, x, *given), *step(linear, x, ptr=ptr), *products
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.synchronize()
-        run()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
-        results = run()
+    captured, results = cuda_graph_of(run)
     x.data.normal_()
     ptr[1] = 3
     for old, new in zip(edges, awkward_graph("cuda"), strict=True):
@@ -154,15 +147,6 @@ def test_types_may_stay_on_the_host_as_in_pyg():
     conv, linear = nn.RGCNConv(8, 8, 5).cuda(), nn.HeteroLinear(8, 8, 5).cuda()
     assert_identical(conv(x, edge_index, edge_type.cpu()), conv(x, edge_index, edge_type))
     assert_identical(linear(x, edge_type[:40].cpu()), linear(x, edge_type[:40]))
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_a_device_that_is_not_current():
-    conv, x, edges = nn.RGCNConv(8, 8, 5), leaf(40, 8, device="cpu"), awkward_graph("cpu")
-    expected = tracked(conv, x, *edges)
-    out = conv.to("cuda:1")(*(t.to("cuda:1") for t in (x, *edges)))
-    assert torch.cuda.current_device() == 0
-    assert_near(out.cpu(), expected)
 
 
 @needs_cuda

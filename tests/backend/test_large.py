@@ -1,4 +1,4 @@
-"""Every kernel on tensors of more than 2^31 elements, whose offsets need 64 bits.
+"""Kernels on tensors of more than 2^31 elements, whose offsets need 64 bits.
 
 A small problem lies in the last rows, and must give what it gives alone.
 """

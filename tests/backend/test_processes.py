@@ -13,7 +13,7 @@ import gnnlayers
 from gnnlayers import _info, nn
 from gnnlayers._backend import fallback, modules
 
-from support import assert_near, awkward_graph, run_python, tracked
+from support import assert_near, awkward_graph, num_threads, run_python, tracked
 
 
 def test_importing_the_ops_loads_no_pyg_lightning_or_cuda(tmp_path):
@@ -73,9 +73,17 @@ def test_info_names_the_cure_for_a_missing_gpu(cuda, visible, cure, monkeypatch)
 
 
 @pytest.mark.parametrize("limit", ["baseline", "avx2"])
-def test_the_narrower_instruction_sets_pass_the_kernel_tests(limit, monkeypatch):
+def test_the_narrower_instruction_sets_pass_the_kernel_tests(limit, monkeypatch, tmp_path):
     monkeypatch.setenv("GNNLAYERS_CPU_ISA", limit)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    code = f"""
+        from importlib import util
+
+        spec = util.spec_from_file_location("_cpu", {modules.module_for("cpu").__file__!r})
+        spec.loader.exec_module(module := util.module_from_spec(spec))
+        print(module.instruction_set())
+    """
+    assert run_python(code, tmp_path) in ("baseline", limit)  # the processor may lack AVX2
     chosen = "formula or half or extremes or any_ or heads"
     command = [
         sys.executable,
@@ -113,15 +121,12 @@ def test_the_number_of_threads_changes_nothing_but_rounding():
         out = conv(x, *edges)
         return out, torch.autograd.grad(out.square().sum(), conv.weight)[0]
 
-    before, expected = torch.get_num_threads(), tracked(step)
-    try:
-        for threads in (1, 7):
-            torch.set_num_threads(threads)
-            gnnlayers.clear_cache()
+    expected = tracked(step)
+    for threads in (1, 7):
+        gnnlayers.clear_cache()
+        with num_threads(threads):
             for actual, right in zip(step(), expected, strict=True):
                 assert_near(actual, right)
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 from torch_geometric import EdgeIndex
@@ -10,7 +8,7 @@ from gnnlayers.graph import _cache
 from gnnlayers.nn import RGCNConv, SAGEConv
 from gnnlayers.ops import gspmm, sampled_sub, scatter_add, segment_matmul
 
-from support import awkward_graph, native_calls
+from support import awkward_graph, native_calls, no_collector
 
 
 @pytest.fixture
@@ -114,15 +112,12 @@ def test_training_after_a_first_call_in_inference_mode(device, conv, x, as_graph
 
 
 def test_entries_die_with_their_tensors_and_are_bounded(device, conv, x, monkeypatch):
-    gc.disable()
-    try:
+    with no_collector():
         edges = awkward_graph(device)
         conv(x, *edges)
         assert len(_cache._entries) == 1
         del edges
         assert not _cache._entries
-    finally:
-        gc.enable()
     monkeypatch.setattr(_cache, "_CAPACITY", 3)
     for edges in (kept := [awkward_graph(device, hub=1) for _ in range(5)]):
         conv(x, *edges)

@@ -108,7 +108,8 @@ def test_a_damaged_pickle_is_refused(device, damage, message):
         Graph.__new__(Graph).__setstate__(state)
 
 
-def test_torchs_old_file_format_gives_the_values_last(device, tmp_path):
+def test_a_graph_loads_from_torchs_old_file_format(device, tmp_path):
+    """That format fills the tensors only after it has unpickled the graph."""
     graph = Graph(torch.randint(3, (2, 1000), device=device), 3)
     torch.save(graph, tmp_path / "graph.pt", _use_new_zipfile_serialization=False)
     poison("cpu")

@@ -1,5 +1,4 @@
 import copy
-import gc
 import logging
 import pickle
 import weakref
@@ -18,9 +17,7 @@ from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from gnnlayers.graph import Groups, groups_of
 from gnnlayers.loader import DataLoader
 
-from support import native_calls, needs_cuda, no_syncs, poison
-
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+from support import DEVICES, native_calls, needs_cuda, no_collector, no_syncs, poison
 
 
 def molecule(nodes, edges):
@@ -303,14 +300,11 @@ def test_a_batch_is_the_callers_own(device):
 
 
 def test_nothing_waits_for_the_garbage_collector(device):
-    gc.disable()
-    try:
+    with no_collector():
         batch = next(iter(loader := DataLoader(molecules(), 4, device=device)))
         watched = [weakref.ref(kept) for kept in (batch.edge_index, batch.batch, loader._pack)]
         del batch, loader
         assert [ref() for ref in watched] == [None] * 3
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize(

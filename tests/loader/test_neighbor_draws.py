@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from gnnlayers._backend.modules import module_for
 from gnnlayers.loader import LinkNeighborLoader, NeighborLoader
 
-from support import native_calls, reference_route
+from support import native_calls, needs_cuda, num_threads, reference_route
 
 NODES = {"a": 9, "b": 14, "c": 3, "lone": 2, "none": 0}
 # Not in the order of their sources, and with a hub, parallel edges and an empty type.
@@ -163,13 +163,9 @@ def test_all_options_by_brute_force_and_by_the_reference(
 def test_threads_that_race_give_the_references_sample(device, disjoint):
     data = Data(edge_index=torch.randint(3000, (2, 60_000)), num_nodes=3000)
     loader = NeighborLoader(data, [9, 8], disjoint=disjoint, batch_size=700, device=device)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    with num_threads(3):
         torch.manual_seed(1)
         batch = loader(range(700))
-    finally:
-        torch.set_num_threads(threads)
     torch.manual_seed(1)
     with reference_route():
         assert columns(batch) == columns(loader(range(700)))
@@ -345,7 +341,7 @@ def test_an_induced_subgraph_has_all_edges_among_its_nodes(device):
         assert len(batch["b"].n_id) < NODES["b"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_cuda
 def test_a_gpu_is_waited_for_twice_a_hop_whatever_the_types():
     loader = NeighborLoader(typed_graph(0), [2, 2, 2], "a", device="cuda")
     before = module_for("cuda").syncs()

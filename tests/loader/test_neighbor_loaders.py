@@ -16,7 +16,7 @@ import gnnlayers
 from gnnlayers.loader import LinkNeighborLoader, NeighborLoader, NeighborSampler
 
 from steps import WIDTH, Net, Twins
-from support import assert_near, native_calls, tracked
+from support import assert_identical, assert_near, native_calls, tracked
 
 RATES, RATED = ("user", "rates", "item"), ("item", "rev_rates", "user")
 FOLLOWS = "user", "follows", "user"
@@ -50,7 +50,7 @@ def assert_same(batch, expected):
         assert (own._key, sorted(own)) == (other._key, sorted(other))
         for name, value in own.items():
             if isinstance(value, torch.Tensor):
-                torch.testing.assert_close(value.cpu(), other[name].cpu(), rtol=0, atol=0)
+                assert_identical(value.cpu(), other[name].cpu())
             else:
                 assert value == other[name]
 

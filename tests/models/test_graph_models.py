@@ -12,7 +12,7 @@ from torch_geometric.utils import degree
 
 from gnnlayers.models import GIN, GINE, PNA
 
-from support import no_syncs
+from support import needs_cuda, no_syncs
 
 WIDTH = 6
 KINDS = {"integers": [3, 2], "many integers": [40, 40], "floats": 4, "none": 0}
@@ -125,9 +125,9 @@ def test_pna_makes_no_vector_for_each_edge(device):
     assert 20 * WIDTH <= sizes.largest < edges
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_cuda
 @pytest.mark.parametrize("name", ["GIN", "GINE", "PNA"])
-def test_torch_never_syncs(name):
+def test_a_step_on_checked_edges_never_syncs(name):
     batch = batch_of(KINDS["floats"], "cuda")
     model = build(name, KINDS["floats"], batch).cuda()
     model(batch).sum().backward()  # checks the edges

@@ -10,7 +10,6 @@ NODES, RELATIONS = 7, 3
 
 @pytest.fixture
 def graph(device):
-    torch.manual_seed(0)
     edge_index, edge_type = torch.randint(NODES, (2, 30)), torch.randint(RELATIONS, (30,))
     return Graph(edge_index, NODES, edge_type, RELATIONS).to(device)
 

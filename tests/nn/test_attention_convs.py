@@ -6,9 +6,17 @@ from torch_geometric import EdgeIndex
 
 import gnnlayers
 from gnnlayers import Graph, nn
+from gnnlayers._backend import outruns_torchs_product
 
 from stock import assert_near_float64, assert_same, assert_trains_alike, both, double, results
-from support import assert_differentiable_twice, assert_near, awkward_graph, leaf, tracked
+from support import (
+    assert_differentiable_twice,
+    assert_near,
+    awkward_graph,
+    leaf,
+    native_calls,
+    tracked,
+)
 
 NAMES = ["GATConv", "GATv2Conv", "TransformerConv"]
 each_layer = pytest.mark.parametrize("name", NAMES)
@@ -235,24 +243,25 @@ def test_narrower_types(device, name, dtype):
 
 @each_layer
 def test_many_rows_go_through_the_segment_matmul(device, name):
-    edge_index, x = (
-        torch.randint(20_000, (2, 30_000), device=device),
-        double(20_000, 8, device=device),
-    )
-    assert_near_float64(
-        layers(name, device, heads=2, out_channels=4)[0], torch.float32, x, edge_index
-    )
+    width = 16 if device == "cpu" else 8  # a CPU leaves narrower rows to torch
+    edge_index = torch.randint(20_000, (2, 30_000), device=device)
+    x = double(20_000, width, device=device)
+    conv = layers(name, device, in_channels=width, heads=2, out_channels=4)[0]
+    with native_calls("segment_matmul") as calls:
+        assert_near_float64(conv, torch.float32, x, edge_index)
+    if device == "cpu":
+        assert bool(calls) == outruns_torchs_product(x.device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_kernel_takes_gats_scores_from_the_values(device, dtype):
+def test_a_gat_whose_ends_share_one_projection(device, dtype):
     given = double(41, 8, device=device), awkward_graph(device, hub=30)[0]
     assert_same(*(results(conv, *given) for conv in layers("GATConv", device)))
     assert_near_float64(layers("GATConv", device, negative_slope=0.9)[0], dtype, *given)
 
 
 @each_layer
-def test_autocast_gives_pygs_types(device, name):
+def test_autocast_with_edge_features(device, name):
     edge_index, _ = awkward_graph(device, hub=30)
     given = leaf(40, 8, device=device), edge_index, leaf(edge_index.shape[1], 3, device=device)
     ours, stock = (conv.float() for conv in layers(name, device, edge_dim=3))
@@ -361,7 +370,7 @@ def test_bad_input(name, options, change, message):
         getattr(nn, name)(8, 4, **options)(**given | change)
 
 
-@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+@each_layer
 @pytest.mark.parametrize("concat", [False, True])
 def test_an_empty_batch(device, name, concat):
     conv = getattr(nn, name)(3, 4, heads=2, concat=concat).to(device)

@@ -16,6 +16,7 @@ from gnnlayers import FallbackError, accelerate, nn, restore
 from gnnlayers.graph import CSR, Groups, note_groups
 
 from support import (
+    DEVICES,
     TOLERANCE,
     assert_differentiable_twice,
     assert_matches_formula,
@@ -29,7 +30,6 @@ from support import (
     reduce_groups,
 )
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 POOLS = {"sum": "global_add_pool", "mean": "global_mean_pool", "max": "global_max_pool"}
 EPS = 1e-5
 

@@ -15,6 +15,7 @@ from gnnlayers import Graph, nn
 from stock import double, results
 from support import (
     assert_differentiable_twice,
+    assert_identical,
     assert_matches_formula,
     assert_near,
     awkward_graph,
@@ -70,7 +71,7 @@ def simple_loops(edge_index):
 def test_the_seeded_state_and_the_repr_are_pygs(name):
     ours, stock = both(name, "cpu")
     assert repr(ours) == repr(stock)
-    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert_identical(ours.state_dict(), stock.state_dict())
 
 
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
@@ -151,7 +152,9 @@ def test_a_cached_gcn_ignores_later_graphs_until_a_reset(device):
     assert conv._cached_edge_index is not None
     assert_near(results(conv, x, second)[0], expected)
     conv.reset_parameters()
-    assert conv._cached_edge_index is None
+    uncached = build(nn, "GCNConv").to(device)
+    conv.load_state_dict(uncached.state_dict())
+    torch.testing.assert_close(conv(x, second), uncached(x, second))
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_a_trace_takes_what_pygs_code_does_not(device):
 
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize("converted", [False, True])
-def test_explainers_one_after_another(converted):
+def test_explainers_one_after_another(converted, monkeypatch):
     captum = pytest.importorskip("captum") and CaptumExplainer("Saliency")
     model, (x, edges, *_) = pyg.GAT(8, 4, 2, 1).double(), inputs("cpu")
     x, plain = x.detach(), model(x, edges)
@@ -145,7 +145,7 @@ def test_explainers_one_after_another(converted):
         explainer = Explainer(model, algorithm, "model", task, edge_mask_type="object")
         return explainer(x, edges, index=1).edge_mask
 
-    pyg.GATConv._orig_propagate = pyg.MessagePassing.propagate
+    monkeypatch.setattr(pyg.GATConv, "_orig_propagate", pyg.MessagePassing.propagate)
     expected = explain(captum)
     assert expected.any()
     for algorithm in (GNNExplainer(epochs=2), AttentionExplainer()):

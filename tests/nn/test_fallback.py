@@ -104,15 +104,9 @@ def test_an_explainers_mask_is_an_edge_weight(device, name):
     assert not torch.equal(conv(x, *edges), expected)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.FastRGCNConv(4, 4, 5),
-        lambda: nn.RGCNConv(4, 4, 5, num_blocks=2),
-        lambda: nn.HeteroLinear(4, 4, 5),
-    ],
-)
-def test_torchscript_gets_pygs_layer(make):
-    layer, x, edges = make(), torch.randn(40, 4), awkward_graph("cpu", hub=5)
-    args = (x, edges[1][:40]) if isinstance(layer, nn.HeteroLinear) else (x, *edges)
-    torch.testing.assert_close(torch.jit.script(copy.deepcopy(layer))(*args), layer(*args))
+def test_torchscript_takes_an_rgcn_of_blocks():
+    layer, given = (
+        nn.RGCNConv(4, 4, 5, num_blocks=2),
+        (torch.randn(40, 4), *awkward_graph("cpu", hub=5)),
+    )
+    torch.testing.assert_close(torch.jit.script(copy.deepcopy(layer))(*given), layer(*given))

@@ -277,5 +277,12 @@ def test_bad_input(change, message):
     given |= {"edge_index": torch.tensor([[0], [1]]), "edge_type": torch.tensor([1])}
     with pytest.raises(ValueError, match=message):
         GeneralizedRelationalConv(4, 4, 2, 5)(**given | change)
+
+
+def test_projected_relations_must_be_set():
+    layer, state = (
+        GeneralizedRelationalConv(4, 4, 2, 5, project_relations=True),
+        torch.ones(2, 3, 4),
+    )
     with pytest.raises(ValueError, match="relation is missing"):
-        GeneralizedRelationalConv(4, 4, 2, 5, project_relations=True)(**given)
+        layer(state, torch.ones(2, 5), state, torch.tensor([[0], [1]]), torch.tensor([1]))

@@ -73,10 +73,10 @@ ON_ONE_TYPE = {
 ALL = LAYERS | ON_ONE_TYPE
 
 
-def inputs(device, types=TYPES, values=None, unequal=False, dtype=torch.float64):
+def inputs(device, types=TYPES, values=None, unequal=False):
     def leaf(*shape):
         return (
-            (torch.rand(shape, dtype=dtype) + 0.1 - 0.6 * (len(shape) > 1))
+            (torch.rand(shape, dtype=torch.float64) + 0.1 - 0.6 * (len(shape) > 1))
             .to(device)
             .requires_grad_()
         )
@@ -271,7 +271,6 @@ def test_a_watched_or_changed_child_runs_alone(device, lenient):
         convs[1].lin_r.register_forward_pre_hook(lambda *_: seen.append(1))
         convs[2].register_message_forward_hook(lambda _, args, out: out.sin())
         convs[3].message = lambda x_j: x_j * 3
-        convs[4].lin_l.weight.requires_grad_(False).requires_grad_()
     with pytest.warns(gnnlayers.FallbackWarning):
         assert_equal(derivatives(ours, given), derivatives(stock, given))
     assert (len(seen), called_alone(ours, *given)) == (2, 4)

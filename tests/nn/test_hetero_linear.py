@@ -10,6 +10,7 @@ from gnnlayers import nn
 
 from support import (
     assert_differentiable_twice,
+    assert_identical,
     assert_matches_formula,
     assert_near,
     leaf,
@@ -37,7 +38,7 @@ def assert_like_stock(ours, stock, call, inputs):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert repr(ours) == repr(stock)
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        torch.testing.assert_close(call(twin), results[0][0], rtol=0, atol=0)
+        assert_identical(call(twin), results[0][0])
 
 
 @pytest.mark.parametrize("in_channels", [33, -1])

@@ -15,6 +15,7 @@ from gnnlayers.graph import _cache
 
 from layers import LAYERS, Stack, inputs, ours
 from stock import assert_same, results
+from support import no_collector
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -78,16 +79,13 @@ def test_ten_thousand_steps_on_new_graphs_leave_memory_flat(device):
     models, marks = [ours(name, device, torch.float32) for name in LAYERS], []
     pool = [inputs(device, nodes, 2, torch.float32) for nodes in range(20, 31)]
     gc.collect()
-    gc.disable()  # nothing may wait for the collector
-    try:
+    with no_collector():  # nothing may wait for the collector
         for steps in (1000, 9000):
             for step in range(steps):
                 given = [part.detach().clone() for part in pool[step % len(pool)]]
                 models[step % len(models)](*given).sum().backward()
             del given
             marks.append((*memory(device), len(_cache._entries)))
-    finally:
-        gc.enable()
     objects, on_gpu, resident, entries = (b - a for a, b in zip(*marks, strict=True))
     assert objects < 500
     assert on_gpu <= 0

@@ -9,11 +9,7 @@ from gnnlayers import Graph, nn
 
 from layers import LAYERS, Stack, each_layer, inputs, ours
 from stock import assert_same, results
-from support import leaf, needs_cuda, no_syncs
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+from support import assert_identical, cuda_graph_of, leaf, needs_cuda, no_syncs
 
 
 def expected_when_prepared(name, model, given):
@@ -83,15 +79,6 @@ def test_what_the_manual_excepts_syncs_only_at_first(call):
         call(model, given)
 
 
-def captured(step):
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        return graph, step()
-
-
 @needs_cuda
 @pytest.mark.parametrize("prepared", [False, True])
 def test_a_whole_training_step_is_captured(prepared):
@@ -110,7 +97,7 @@ def test_a_whole_training_step_is_captured(prepared):
 
         return step
 
-    (graph, _), eager = captured(trainer(first)), trainer(second)
+    (graph, _), eager = cuda_graph_of(trainer(first)), trainer(second)
     eager()
     for _ in range(3):
         given.x.data.normal_()
@@ -123,7 +110,7 @@ def test_a_whole_training_step_is_captured(prepared):
 @pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv", "RGATConv"])
 def test_dropout_draws_anew_at_each_replay(name):
     model, given = ours(name, "cuda", dropout=0.5), inputs("cuda").prepared()
-    graph, (out, *_) = captured(lambda: [t.detach() for t in results(model, *given)[:2]])
+    graph, (out, *_) = cuda_graph_of(lambda: [t.detach() for t in results(model, *given)[:2]])
     outs = []
     for seed in (1, None, 1):
         if seed:

@@ -7,6 +7,7 @@ from torch.nn.functional import leaky_relu
 from gnnlayers import Graph
 from gnnlayers.ops import dot_attention, gat_attention, gatv2_attention
 
+from forms import FORMS
 from support import (
     assert_differentiable_twice,
     assert_matches_formula,
@@ -134,7 +135,7 @@ def test_any_strides(device, score, layout, shape):
     view = {
         "heads first": lambda t: t.transpose(0, 1).contiguous().transpose(0, 1),
         "sliced": lambda t: t.tile(3)[..., t.shape[-1] : -t.shape[-1]],
-        "shifted": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+        "shifted": FORMS["shifted"],
         "columns first": lambda t: t.mT.contiguous().mT,
         "shared": lambda t: t[:, :1].expand_as(t),
     }[layout]

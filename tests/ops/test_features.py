@@ -3,8 +3,6 @@
 Each is held to its own result on plain tensors, which the op's file holds to a formula.
 """
 
-import io
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,7 +12,7 @@ from gnnlayers import Graph, nn, ops
 from gnnlayers.compat import nbfnet
 
 from forms import FALL_BACK, FORMS, plain
-from support import ptr_of
+from support import ptr_of, through_onnx
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::gnnlayers.FallbackWarning",
@@ -42,9 +40,9 @@ def three_runs(edges):
     )
 
 
-def bellman_ford(x, e, edges):
+def bellman_ford(like):
     torch.manual_seed(0)
-    conv = nn.GeneralizedRelationalConv(4, 4, 3, 4, layer_norm=True).to(x.device, x.dtype)
+    conv = nn.GeneralizedRelationalConv(4, 4, 3, 4, layer_norm=True).to(like)
     conv.requires_grad_(False)
     return lambda x, e, edges: conv(x[None], e[:1], x[None].cos(), edges, types(edges))
 
@@ -95,8 +93,8 @@ def inputs(device, seed=0, nodes=7, dtype=torch.float64):
     ]
 
 
-def call_of(name, *given):
-    return (CALLS | DYNAMIC)[name] or bellman_ford(*given)
+def call_of(name, like):
+    return (CALLS | DYNAMIC)[name] or bellman_ford(like)
 
 
 def upstream(out):
@@ -114,7 +112,7 @@ def results(call, x, e, edges, form="plain"):
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "plain"])
 def test_any_form_of_an_operand_a_gradient_and_an_index(device, name, form):
     x, e, edges = given = inputs(device)
-    call, change = call_of(name, *given), FORMS[form]
+    call, change = call_of(name, given[0]), FORMS[form]
     ends_in_kernel = {*EDITABLE, "segment_matmul"} - {"scatter max", "scatter_logsumexp"}
     if form == "sparse" and name not in ends_in_kernel:
         pytest.skip("it may end in an op of torch's that takes no sparse gradient")
@@ -154,7 +152,7 @@ def test_freed_memory_is_an_error(device):
 @pytest.mark.parametrize("twice", [False, True])
 def test_a_result_and_what_is_no_factor_may_be_edited(device, name, twice):
     given, found = inputs(device), []
-    call, leaves = call_of(name, *given), [t.requires_grad_() for t in given[:2]]
+    call, leaves = call_of(name, given[0]), [t.requires_grad_() for t in given[:2]]
     for in_place in (False, True):
         copies = [tensor.clone() for tensor in given]
         out = call(*copies)
@@ -174,7 +172,7 @@ def test_a_result_and_what_is_no_factor_may_be_edited(device, name, twice):
 @each_op
 def test_batched_gradients(device, name):
     x, e, edges = inputs(device)
-    call, jacobian = call_of(name, x, e, edges), torch.autograd.functional.jacobian
+    call, jacobian = call_of(name, x), torch.autograd.functional.jacobian
     expected = jacobian(lambda *t: call(*t, edges), (x, e))
     with gnnlayers.strict(False):
         actual = jacobian(lambda *t: call(*t, edges), (x, e), vectorize=True)
@@ -184,7 +182,7 @@ def test_batched_gradients(device, name):
 @each_call
 def test_vmap_over_graphs(device, name):
     samples = inputs(device), inputs(device, 1)
-    call = call_of(name, *samples[0])
+    call = call_of(name, samples[0][0])
     expected = torch.stack([call(*sample) for sample in samples])
     with gnnlayers.strict(False):
         actual = torch.vmap(call)(*map(torch.stack, zip(*samples, strict=True)))
@@ -203,7 +201,7 @@ def test_vmap_checks_every_graph(device):
 @each_call
 def test_a_jit_trace_holds_only_torchs_ops_and_takes_a_larger_graph(device, name):
     given, other = inputs(device), inputs(device, 1, 10)
-    call = call_of(name, *given)
+    call = call_of(name, given[0])
     with gnnlayers.strict(False):
         traced = torch.jit.trace(call, given, check_trace=False)
     assert "gnnlayers::" not in str(traced.graph)
@@ -227,15 +225,10 @@ def test_an_onnx_export_takes_another_graph(name, dynamo):
     if name == "scatter max" and torch.__version__ < "2.9":
         pytest.skip("that exporter infers a wrong shape for scatter_reduce")
     given, other = (inputs("cpu", seed, dtype=torch.float32) for seed in (0, 1))
-    model, names, file = Calling(call_of(name, *given)).eval(), ["x", "e", "edges"], io.BytesIO()
+    model = Calling(call_of(name, given[0])).eval()
     with gnnlayers.strict(False):
-        options = {"input_names": names, "opset_version": 18, "dynamo": dynamo, "verbose": False}
-        program = torch.onnx.export(model, tuple(given), None if dynamo else file, **options)
-    saved = program.model_proto.SerializeToString() if dynamo else file.getvalue()
-    onnxruntime = pytest.importorskip("onnxruntime")
-    session = onnxruntime.InferenceSession(saved, providers=["CPUExecutionProvider"])
-    feed = {i.name: other[names.index(i.name)].numpy() for i in session.get_inputs()}
-    torch.testing.assert_close(torch.tensor(session.run(None, feed)[0]), model(*other))
+        (out,) = through_onnx(model, ["x", "e", "edges"], given, other, dynamo)
+    torch.testing.assert_close(out, model(*other))
 
 
 @pytest.mark.parametrize("name", DYNAMIC)
@@ -262,7 +255,7 @@ def flops(call, *given):
 @each_op
 def test_counting_flops_changes_nothing(device, name):
     given = inputs(device)
-    call = call_of(name, *given)
+    call = call_of(name, given[0])
     torch.testing.assert_close(flops(call, *given)[1], results(call, *given))
 
 

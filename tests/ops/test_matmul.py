@@ -1,4 +1,3 @@
-import gc
 import itertools
 import weakref
 
@@ -9,11 +8,13 @@ from hypothesis import strategies as st
 
 from gnnlayers.ops import gather_mm, grouped_matmul, segment_matmul
 
+from forms import FORMS
 from support import (
     assert_differentiable_twice,
     assert_matches_formula,
     assert_near,
     leaf,
+    no_collector,
     opcheck_calls,
     poison,
     ptr_of,
@@ -106,8 +107,8 @@ LAYOUTS = {
     "transposed": lambda t: t.mT.contiguous().mT,
     "strided": lambda t: torch.stack([t, t], -1)[..., 0],
     "padded": lambda t: torch.cat([t, t], -1)[..., : t.shape[-1]],
-    "offset": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
-    "expanded": lambda t: t[:1].expand(t.shape),
+    "offset": FORMS["shifted"],
+    "expanded": FORMS["expanded"],
     "expanded columns": lambda t: t[..., :1].expand(t.shape),
 }
 
@@ -217,8 +218,7 @@ def test_first_and_second_gradients_of_any_inputs(device, needs):
 
 def test_backward_twice_doubles_and_forward_alone_leaks_nothing(device):
     x, weight = leaf(5, 3, device=device), leaf(2, 3, 4, device=device)
-    gc.disable()
-    try:
+    with no_collector():
         out = segment_matmul(x, ptr_of([2, 3]), weight)
         out.sum().backward(retain_graph=True)
         once = weight.grad.clone()
@@ -227,8 +227,6 @@ def test_backward_twice_doubles_and_forward_alone_leaks_nothing(device):
         alive = weakref.ref(out)
         del out
         assert alive() is None
-    finally:
-        gc.enable()
 
 
 @pytest.mark.parametrize(("k", "n"), [(3, 7), (64, 128), (128, 128)])

@@ -6,7 +6,16 @@ import torch
 import gnnlayers
 from gnnlayers import Graph, nn, ops
 
-from support import assert_near, awkward_graph, leaf, needs_cuda, no_syncs, ptr_of, tracked
+from support import (
+    assert_identical,
+    assert_near,
+    awkward_graph,
+    leaf,
+    needs_cuda,
+    no_syncs,
+    ptr_of,
+    tracked,
+)
 
 
 class Inputs:
@@ -103,7 +112,7 @@ def test_training_follows_inference_and_repeats_bit_for_bit(device, call):
     first = step(call, inputs)
     torch.testing.assert_close(first[0], expected)
     for _ in range(20):
-        torch.testing.assert_close(step(call, inputs), first, rtol=0, atol=0)
+        assert_identical(step(call, inputs), first)
 
 
 @needs_cuda
@@ -134,4 +143,4 @@ def test_csrmm_repeats_bit_for_bit(device):
 
     first = step(call, inputs)
     for _ in range(20):
-        torch.testing.assert_close(step(call, inputs), first, rtol=0, atol=0)
+        assert_identical(step(call, inputs), first)

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 
 from gnnlayers.ops import index_sort
 
-from support import reference_route
+from support import assert_identical, reference_route
 
 
 def assert_stable(keys, max_value=None):
     values, permutation = index_sort(keys, max_value)
     expected = keys.sort(stable=True)
-    torch.testing.assert_close((values, permutation), tuple(expected), rtol=0, atol=0)
+    assert_identical((values, permutation), tuple(expected))
 
 
 def test_ties_keep_their_order(device):

@@ -9,7 +9,7 @@ from torch_geometric.nn import MessagePassing
 import gnnlayers
 
 from differential.trial import feature, gradients, loss, pattern
-from forms import FALL_BACK, FORMS, Tagged
+from forms import FALL_BACK, FORMS
 
 
 def allowing(form):
@@ -69,8 +69,10 @@ def form_of_a_gradient(trial):
         return gradients(out, given, grad_outputs=FORMS[form](pattern(out)))
 
 
-_INDEX_FORMS = {name: FORMS[name] for name in ("transposed", "shifted", "negated", "halved")} | {
-    "tagged": lambda t: t.as_subclass(Tagged),
+_INDEX_FORMS = {
+    name: FORMS[name] for name in ("transposed", "shifted", "negated", "halved", "tagged")
+}
+_INDEX_FORMS |= {
     "int32": lambda t: t.int(),
     "uint8": lambda t: t.byte(),
     "EdgeIndex": lambda t: EdgeIndex(t) if t.dim() == 2 else t,

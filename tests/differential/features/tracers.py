@@ -2,11 +2,11 @@
 
 import io
 
-import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from differential.trial import feature, gradients, loss
+from support import through_onnx
 
 
 def _on_another_graph(trial, program, more=0):
@@ -49,21 +49,11 @@ def compiled(trial):
 
 
 def _through_onnx(trial, dynamo):
-    onnxruntime = pytest.importorskip("onnxruntime")
-
     def single(tensors):
         return tuple(t.float() if t.is_floating_point() else t for t in tensors)
 
-    (model, given), file = trial.model(), io.BytesIO()
-    options = {"input_names": model.names, "opset_version": 18, "dynamo": dynamo, "verbose": False}
-    program = torch.onnx.export(
-        model.float().eval(), single(given), None if dynamo else file, **options
-    )
-    saved = program.model_proto.SerializeToString() if dynamo else file.getvalue()
-    session = onnxruntime.InferenceSession(saved, providers=["CPUExecutionProvider"])
-    other = dict(zip(model.names, single(trial.case.tensors(1).values()), strict=True))
-    feed = {needed.name: other[needed.name].cpu().numpy() for needed in session.get_inputs()}
-    return [torch.tensor(out) for out in session.run(None, feed)]
+    (model, given), other = trial.model(), trial.case.tensors(1).values()
+    return through_onnx(model.float().eval(), model.names, single(given), single(other), dynamo)
 
 
 @feature(falls_back=True, draws=26, tolerance=1e-4)
