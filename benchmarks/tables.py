@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.epochs.scores import ALONE, best_peer, mean_speed_up, speed_up
-from benchmarks.goals import NEAR
+from benchmarks.goals import NEAR, goal_ms
 from benchmarks.harness import OURS
 from benchmarks.timing import rounded
 
 RESULTS = Path(__file__).parent / "results"
 
 Case = dict[str, Any]
+
+_CLOSE = 0.95  # of PyG's speed; a point below it is a cliff
 
 
 def load(name: str) -> dict[str, Any]:
@@ -240,6 +242,26 @@ def _convs(name: str) -> str:
     return _table(["Layer", "Route", OURS, "PyG", "Speed-up"], rows)
 
 
+def _counters(name: str) -> str:
+    report = load(name)
+
+    def row(case: Case) -> list[str]:
+        longest = case["longest"]
+        return [
+            case["case"].removesuffix(", accelerated"),
+            rounded(goal_ms(case, "cuda", report["device"])),
+            rounded(case["ms"]),
+            f"{case['launches']:.0f}",
+            f"`{longest['name']}`, {longest['ms'] / case['ms']:.0%}",
+            f"{longest['memory_tb_s']:.1f}",
+            f"{longest['l2_tb_s']:.1f}",
+            f"{longest['issuing']:.0%}",
+        ]
+
+    header = "Goal", "GPU busy", "Launches", "Longest kernel", "Memory, TB/s", "L2, TB/s", "Issuing"
+    return _table(["Case", *header], map(row, report["cases"]))
+
+
 def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:
     """A row for each layer, and a column for each graph."""
     layers, graphs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("layer", "graph"))
@@ -266,11 +288,13 @@ def _sweep(name: str) -> str:
     points = [point for point in report["points"] if "pyg_ms" in point]
     firsts = [point for point in points if "first_ms" in point]
     wins = sum(point["ms"] <= point["pyg_ms"] for point in points)
+    losses = sum(_CLOSE * point["ms"] > point["pyg_ms"] for point in points)
     quick = sum(p["first_ms"] <= p["pyg_ms"] + report["build_csr_ms"][p["graph"]] for p in firsts)
     return (
         f"{_grid(points, _speed_ups)}\n\nPyG ran at {len(points):,} of "
         f"{len(report['points']):,} points, and gnnlayers is at least as fast at {wins:,} of\n"
-        "those. A first call takes at most PyG's time plus that of `prepare()` at "
+        f"those. At {losses:,} it is below {_CLOSE} of PyG's speed. "
+        "A first call takes at most PyG's time plus that of `prepare()` at "
         f"{quick:,} of {len(firsts):,}."
     )
 
@@ -294,6 +318,7 @@ BLOCKS: dict[str, Callable[[str], str]] = {
     "sampling": _sampling,
     "scatter": _scatter,
     "convs": _convs,
+    "counters": _counters,
     "sweep": _sweep,
     "growth": _growth,
 }

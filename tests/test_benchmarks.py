@@ -79,5 +79,29 @@ def test_the_sweep_compares_every_layer_on_every_graph(tmp_path, device):
         output,
     )
     points = json.loads(output.read_text())["points"]
-    assert len({(point["graph"], point["layer"]) for point in points}) == 3 * 11
+    assert len({(point["graph"], point["layer"]) for point in points}) == 3 * (
+        11 + 12 + 2
+    )  # ours, fused, typed
     assert all(point["error"] < 1e-4 for point in points)
+
+
+def test_counters_are_added_up_by_case_and_kernel(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
+    from benchmarks import counters
+
+    launches = [
+        ("spin_kernel", 9, 0, 0, 0),
+        ("chunks", 1000, 2_000_000, 125_000, 40),
+        ("merge", 2000, 0, 0, 1),
+        ("chunks", 3000, 2_000_000, 375_000, 20),
+        ("spin_kernel", 9, 0, 0, 0),
+        ("merge", 500, 0, 0, 1),
+    ]
+    lines = ["==PROF== Connected", '"ID","Kernel Name","Metric Name","Metric Value"']
+    for number, (name, *values) in enumerate(launches):
+        pairs = zip(counters._METRICS, values, strict=True)
+        lines += [f'"{number}","{name}","{metric}","{value:,}"' for metric, value in pairs]
+    first, second = counters.summaries(lines)
+    assert (first["ms"], first["launches"], second["launches"]) == (0.006, 3, 1)
+    rates = {"ms": 0.004, "launches": 2, "memory_tb_s": 1, "l2_tb_s": 4, "issuing": 0.25}
+    assert first["longest"] == {"name": "chunks", **rates}

@@ -15,9 +15,18 @@ from torch import Tensor
 
 from gnnlayers._capture.dispatch import leaves, parameters
 from gnnlayers._capture.tape import Call, Stage, Tape, View
-from gnnlayers._compiler import elementwise
-from gnnlayers._compiler.builders import LITERALS, aten_builder
-from gnnlayers._compiler.formula import Formula, input_of, inputs, number, substituted
+from gnnlayers._compiler import (
+    LITERALS,
+    MOST_ELEMENTS,
+    Chain,
+    Formula,
+    aten_builder,
+    input_of,
+    inputs,
+    number,
+    run_chain,
+    substituted,
+)
 
 _MOST_LINKS = 24  # of a chain, whose kernel has to hold all its operands in registers
 
@@ -62,7 +71,7 @@ def _link(call: Call, is_here: Callable[[View], bool]) -> _Link | None:
     if len(call.results) != 1 or "out" in call.named or not (builder := aten_builder(call.op)):
         return None
     (out,), (dtype,) = call.results, dtypes
-    fits = _flat(out) is not None and 0 < math.prod(out.shape) <= elementwise.MOST_ELEMENTS
+    fits = _flat(out) is not None and 0 < math.prod(out.shape) <= MOST_ELEMENTS
     if not fits or out.dtype != (torch.bool if builder.compares else dtype):
         return None
 
@@ -111,7 +120,7 @@ def _chains(stage: Stage, is_here: Callable[[View], bool]) -> list[list[_Link]]:
 class Fused:
     """The op of a chain."""
 
-    chain: elementwise.Chain
+    chain: Chain
     results: dict[int, View]  # by their formulas' numbers
     device: torch.device
     __name__ = "elementwise"
@@ -123,7 +132,7 @@ class Fused:
             else given
             for (k, view), given in zip(self.results.items(), edited, strict=True)
         }
-        elementwise.run(self.chain, operands, outs)
+        run_chain(self.chain, operands, outs)
         return [*outs.values()]
 
 
@@ -143,7 +152,7 @@ def _fused(links: list[_Link], readers: Counter[int], device: torch.device) -> C
     unseen = {buffer for buffer in made if readers[buffer] == own[buffer]}
     results = {k: links[k].out for buffer, k in latest.items() if buffer not in unseen}
     edited = [None if view.buffer in made else view for view in results.values()]
-    op = Fused(elementwise.Chain(formulas, links[0].dtype), results, device)
+    op = Fused(Chain(formulas, links[0].dtype), results, device)
     named = {"operands": [*operands], "edited": edited}
     return Call(op, named, [*results.values()], latest.keys() - made, made - unseen)
 

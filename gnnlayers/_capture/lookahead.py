@@ -82,7 +82,7 @@ def _leading_to(view: View, calls: list[Call], outside: dict[int, Tensor]) -> Ta
     for call in reversed(calls):
         if (call.makes | call.writes) & needed:
             needed |= call.reads
-            found.append(replace(call))
+            found.append(replace(call, named={**call.named}))  # which later passes edit
     own = {buffer: outside[buffer] for buffer in needed & outside.keys()}
     return Tape([Stage(found[::-1])], own, results=[view])
 

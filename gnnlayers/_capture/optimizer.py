@@ -21,10 +21,9 @@ _STEADY_STEPS = 4
 def replayed(call: HostCall, device: torch.device) -> Any:
     """What stands for a call on the host, in one record."""
     host, *arguments = call.args
-    is_torchs = isinstance(host, torch.optim.Optimizer) and type(host).__module__.startswith(
-        "torch."
-    )
-    return _ReplayedStep(host, device) if is_torchs and arguments == ["step"] else call
+    is_step = isinstance(host, torch.optim.Optimizer) and arguments == ["step"]
+    is_torchs = type(host).__module__.startswith("torch.")
+    return _ReplayedStep(host, device) if is_step and is_torchs else call
 
 
 class _ReplayedStep:

@@ -135,7 +135,7 @@ def _by_torch(chain: Chain, operands: Sequence[Operand], outs: dict[int, Tensor]
         out.view(-1).copy_(values[~k])
 
 
-def run(chain: Chain, operands: Sequence[Operand], outs: dict[int, Tensor]) -> None:
+def run_chain(chain: Chain, operands: Sequence[Operand], outs: dict[int, Tensor]) -> None:
     """Writes these formulas' values, by their numbers. An output is contiguous, and may be an
     operand too."""
     like = next(iter(outs.values()))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gnnlayers._backend import MOST_ROWS
 from gnnlayers._primitives.attention import Attention
 from gnnlayers._primitives.attention_reference import Operands
 from gnnlayers._primitives.matmul import Factors, Rows, SegmentMatmul, WeightGradient, _Pair
@@ -80,7 +81,7 @@ def _(values: _Tensors, indices: _Tensors, rows: list[int]) -> _Tensors:
 @_adapter("add_loops", "SymInt nodes")
 def _(values: _Tensors, indices: _Tensors, nodes: int) -> _Tensors:
     # The ends' sizes are not known, and the edges were checked before.
-    return BuildCSR([*values], [2**31 - 2**24] * 2, loops=nodes).run()
+    return BuildCSR([*values], [MOST_ROWS] * 2, loops=nodes).run()
 
 
 def _edge_call(values: _Tensors, indices: _Tensors, options: Sequence[Any]) -> tuple[Any, ...]:

@@ -119,6 +119,5 @@ def spgemm(a: Matrix, b: Matrix, width: int) -> tuple[CSR, Tensor]:
     """`a @ b`, which has `width` columns, as `csr_of` gives it, and its values."""
     c = Matrix(*SpGEMMPattern(Matrix(*a[:3]), Matrix(*b[:3]), width).run())
     product = csr_of(c, width)
-    return product, SpGEMM(a, b, c, product.view(("source",), None).arrays.work, width, "c").run()[
-        0
-    ]
+    work = product.view(("source",), None).arrays.work
+    return product, SpGEMM(a, b, c, work, width, "c").run()[0]

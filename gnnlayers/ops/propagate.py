@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import as_choice, as_count, check_index, check_tensor
-from gnnlayers._compiler import Trace, why_untraceable
+from gnnlayers._compiler import Lazy, Trace, aggregate, why_untraceable
 
 _REDUCERS = "sum", "mean", "min", "max"
 _ENDS = "_j", "_i"  # of row 0 and of row 1
@@ -24,11 +24,8 @@ def _arguments(
             found[name] = tensors[name]
         elif name[-2:] in _ENDS and name[:-2] in tensors:
             end, given = _ENDS.index(name[-2:]), tensors[name[:-2]]
-            check_tensor(
-                name[:-2],
-                rows := given[end] if isinstance(given, tuple) else given,
-                edge_index.device,
-            )
+            rows = given[end] if isinstance(given, tuple) else given
+            check_tensor(name[:-2], rows, edge_index.device)
             if rows.dim() == 0 or sizes[end] not in (None, len(rows)):
                 raise ValueError(
                     f"{name[:-2]} must have a row for each node, got shape {list(rows.shape)}"
@@ -45,20 +42,19 @@ def _reduced(messages: Any, index: Tensor, nodes: int, reduce: str) -> Tensor:
     if not isinstance(messages, Tensor) or messages.shape[:1] != index.shape:
         found = list(messages.shape) if isinstance(messages, Tensor) else type(messages).__name__
         raise ValueError(f"message must give a row for each of the {len(index)} edges, got {found}")
+    if type(messages) is Lazy and (out := aggregate(messages, index, 0, nodes, reduce)) is not None:
+        return out
     column = (-1, *[1] * (messages.dim() - 1))
-    out, spread = (
-        messages.new_zeros(nodes, *messages.shape[1:]),
-        index.view(column).expand(messages.shape),
-    )
+    out = messages.new_zeros(nodes, *messages.shape[1:])
+    spread = index.view(column).expand(messages.shape)
     if reduce in ("min", "max"):
         return out.scatter_reduce(0, spread, messages, f"a{reduce}", include_self=False)
     out = out.scatter_add(0, spread, messages)
     if reduce == "sum":
         return out
     ones = torch.ones(len(index), device=index.device)
-    return (out / ones.new_zeros(nodes).scatter_add(0, index, ones).clamp(min=1).view(column)).to(
-        out.dtype
-    )
+    counts = ones.new_zeros(nodes).scatter_add(0, index, ones).clamp(min=1)
+    return (out / counts.view(column)).to(out.dtype)
 
 
 def propagate(

@@ -56,8 +56,7 @@ def sample_neighbors(graph: Graph, seeds: Tensor, num_neighbors: Sequence[int]) 
     ids = checked_index(as_index("seeds", seeds, (None,)), "seeds", graph.size[1])
     ids, hops = ids.to(graph.device, torch.long), new_hops([[count] for count in num_neighbors])
     call = Sampling(incoming, Seeds(ids, [len(ids)]), hops)
-    # A GPU takes the reference, which gives the same sample, until its kernel has been tested.
-    found = call.kernel() if ids.is_cpu and runs_direct([ids]) else call.reference()
+    found = call.kernel() if runs_direct([ids]) else call.reference()
     (nodes,), (edges,) = found.nodes, found.edges
 
     adj = incoming_edges(graph)[0]

@@ -5,6 +5,7 @@ from torch import Tensor
 from gnnlayers._backend import as_choice, as_rows, check_shape, snapshot
 from gnnlayers._primitives import softmax
 from gnnlayers.graph import Graph, as_csr, by_target, segments
+from gnnlayers.ops._grouping import as_dim
 
 __all__ = ["edge_softmax", "softmax_csr"]
 
@@ -41,8 +42,6 @@ def softmax_csr(src: Tensor, ptr: Tensor, dim: int = 0) -> Tensor:
     >>> softmax_csr(torch.zeros(1, 3), torch.tensor([0, 2, 3]), dim=1).tolist()
     [[0.5, 0.5, 1.0]]
     """
-    axes = as_rows("src", src).dim()
-    if not isinstance(dim, int) or not -axes <= dim < axes:
-        raise ValueError(f"dim must be an integer in [{-axes}, {axes}), got {dim!r}")
+    dim = as_dim(dim, as_rows("src", src).dim())
     adj = segments("ptr", ptr, src.shape[dim], src.device)
     return softmax(adj, snapshot(src).movedim(dim, 0)).movedim(0, dim).contiguous()

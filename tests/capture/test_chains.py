@@ -133,13 +133,13 @@ def test_a_narrow_layer_norm_runs_on_our_kernel(device):
 
 @needs_nvrtc
 def test_a_chains_kernel_compiles(monkeypatch, tmp_path):
-    sources, run = set(), elementwise.run
+    sources, run = set(), elementwise.run_chain
 
     def noting(chain, operands, outs):
         sources.update(elementwise.source_of(chain, operands, outs, width) for width in (1, 4))
         run(chain, operands, outs)
 
-    monkeypatch.setattr(elementwise, "run", noting)
+    monkeypatch.setattr("gnnlayers._capture.chains.run_chain", noting)
     monkeypatch.setenv("GNNLAYERS_CACHE", str(tmp_path))
     twins = Twins(random_program(3), "cpu").run(batches(3, "cpu"))
     (record,) = twins.ours.step._records

@@ -103,12 +103,8 @@ def with_identity(call: PaddedCall) -> Any:
 def variance(call: PaddedCall) -> Any:
     if not _mixes(call):
         return call.run()
-    name, dims, count, dtype = (
-        call.op.overloadpacket.__name__,
-        _dims(call),
-        _count(call),
-        call["self"].dtype,
-    )
+    name, dtype = call.op.overloadpacket.__name__, call["self"].dtype
+    dims, count = _dims(call), _count(call)
     axes = [axis if dim in dims else () for dim, axis in enumerate(call.axes("self"))]
     x = call.filled("self", 0, dims).to(accumulator(dtype))
     mean = x.sum(dims, keepdim=True) / count

@@ -29,6 +29,5 @@ class PairNorm(NormByGraph, torch_geometric.nn.PairNorm):
         width, is_learned = max(int(x.shape[1]), 1), isinstance(self.scale, Tensor)
         eps, scale = self.eps / width, (1 if is_learned else self.scale) / math.sqrt(width)
         x, weight = with_channels(x, self.scale if is_learned else None)
-        return graph_norm(adj, snapshot(x, weight), eps, weight, scale=scale, pools_variance=True)[
-            0
-        ]
+        x = snapshot(x, weight)
+        return graph_norm(adj, x, eps, weight, scale=scale, pools_variance=True)[0]
