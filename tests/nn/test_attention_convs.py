@@ -243,14 +243,12 @@ def test_narrower_types(device, name, dtype):
 
 @each_layer
 def test_many_rows_go_through_the_segment_matmul(device, name):
-    width = 16 if device == "cpu" else 8  # a CPU leaves narrower rows to torch
     edge_index = torch.randint(20_000, (2, 30_000), device=device)
-    x = double(20_000, width, device=device)
-    conv = layers(name, device, in_channels=width, heads=2, out_channels=4)[0]
+    x = double(20_000, 16, device=device)  # a CPU leaves narrower rows to torch
+    conv = layers(name, device, in_channels=16, heads=2, out_channels=4)[0]
     with native_calls("segment_matmul") as calls:
         assert_near_float64(conv, torch.float32, x, edge_index)
-    if device == "cpu":
-        assert bool(calls) == outruns_torchs_product(x.device)
+    assert bool(calls) == outruns_torchs_product(x.device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -35,15 +35,14 @@ def as_given(form, edge_index, edge_type, nodes):
 @pytest.mark.parametrize(
     "options", [{}, {"num_blocks": 2, "aggr": "max"}, {"num_bases": 2, "out_channels": 3}]
 )
-def test_rgcn_compiles_whole_and_on_the_cpu_once(device, form, options):
+def test_rgcn_compiles_whole_and_once(device, form, options):
     conv = nn.RGCNConv(**{"in_channels": 8, "out_channels": 6, "num_relations": 5, **options})
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(conv.to(device), fullgraph=True, dynamic=True, backend=counter)
     for nodes, hub in ((40, 300), (57, 400)):
         edges = as_given(form, *awkward_graph(device, nodes, nodes, hub=hub), nodes)
         assert_same(conv, compiled, leaf(nodes, 8, device=device), *edges)
-    if device == "cpu":
-        assert counter.frame_count == 1
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"num_bases": 2, "aggr": "max"}])

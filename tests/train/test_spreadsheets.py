@@ -68,6 +68,8 @@ def test_customers(command, shop, write_table):
     assert list(vectors["node"]) == list(classes)
     assert vectors["embedding_63"].notna().all()
 
+    command.predict("--output=out.tsv")
+    assert pd.read_table("out.tsv", dtype=str).to_dict("records") == before
     command.predict("--output=out.xlsx")
     assert list(pd.read_excel("out.xlsx", dtype=str)["node"]) == [row["node"] for row in before]
 

@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--output",
         type=Path,
-        help="a .csv, .xlsx or .parquet to write; by default, standard output",
+        help="a .csv, .tsv, .xlsx or .parquet to write; by default, standard output",
     )
     add("--embeddings", type=Path, help="another such file, for the nodes' or graphs' vectors")
     add("--nodes", action="append", metavar="[TYPE=]FILE", help="a table of new or changed nodes")

@@ -26,7 +26,7 @@ def write(rows: Rows, path: Path | None) -> None:
     else:
         # Excel takes a file for UTF-8 only if it has the byte order mark.
         with replacing(path, "w", encoding="utf-8-sig", newline="") as file:
-            _write_text(rows, file)
+            _write_text(rows, file, "\t" if path.suffix.lower() == ".tsv" else ",")
 
 
 def _text(value: Any) -> Any:
@@ -35,12 +35,13 @@ def _text(value: Any) -> Any:
     return f"{value:.7g}" if isinstance(value, float) else value
 
 
-def _write_text(rows: Rows, file: IO[str]) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    # A spreadsheet that splits at semicolons must not find a formula inside a name.
-    quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+def _write_text(rows: Rows, file: IO[str], delimiter: str = ",") -> None:
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    # A spreadsheet that splits at another mark must not find a formula inside a name.
+    quoting = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    others = {",", ";", "\t"} - {delimiter}
     for row in rows:
-        risky = any(isinstance(value, str) and (";" in value or "\t" in value) for value in row)
+        risky = any(isinstance(value, str) and others.intersection(value) for value in row)
         (quoting if risky else writer).writerow(map(_text, row))
 
 
