@@ -62,7 +62,7 @@ class Recorder(Mode):
 
     def on_op(self, op: Op, named: Named) -> Any:
         if op is aten.lift_fresh.default:  # `torch.tensor(...)`, which later ops may edit
-            return self._built_in(self._shared(named["self"]), frozenset())
+            return self._built_in(named["self"], frozenset())
         if named.get("generator") is not None:
             raise Refusal("draws from a generator of its own")
         if op in (aten.where.self, aten.copy_.default) and self._is_here(
@@ -149,6 +149,7 @@ class Recorder(Mode):
         return self._built_in(result, call.sources) if isinstance(result, Tensor) else result
 
     def _built_in(self, value: Tensor, sources: frozenset[int]) -> Tensor:
+        value = self._shared(value)
         self._sources[self.view(value).buffer] = sources
         return self.on_op(aten.clone.default, {"self": value}) if self._is_here(value) else value
 
