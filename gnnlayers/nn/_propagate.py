@@ -31,20 +31,25 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS, REDUCE_OF, fuse_conversion
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
 LEAST_ELEMENTS = {False: 1 << 23, True: 1 << 26}
-# The share of those from which on an input's linear maps are taken over.
+# On a GPU, torch gathers a row of whole 16-byte words with a block of its own, however narrow it
+# is. That takes as long as so many more channels.
+_BLOCK_COST = 48
+# The share of `LEAST_ELEMENTS` from which on an input's linear maps are taken over.
 _DENSE_SHARE = {False: 1 / 16, True: 1 / 4}
 
 
-def _width(values: Iterable[Any]) -> int:
-    """Of the widest rows of floats."""
-    widest = 1
+def _row_cost(values: Iterable[Any]) -> float:
+    """What PyG spends on an edge with the widest of these rows, in channels of float32."""
+    most: float = 1
     for value in values:
         if isinstance(value, Tensor):
-            if value.dtype.is_floating_point:
-                widest = max(widest, math.prod(value.shape[1:]))
+            if (dtype := value.dtype).is_floating_point:
+                size = (width := math.prod(value.shape[1:])) * dtype.itemsize
+                cost = width + _BLOCK_COST * (size % 16 == 0) if value.is_cuda else size / 4
+                most = max(most, cost)
         elif isinstance(value, (tuple, list)):
-            widest = max(widest, _width(value))
-    return widest
+            most = max(most, _row_cost(value))
+    return most
 
 
 @functools.cache
@@ -86,7 +91,7 @@ def _driver(stock: type, name: str) -> Callable[..., Any]:
             return own(self, *args, **kwargs)
         edge_index: Any = args[0] if args else kwargs.get("edge_index")
         if isinstance(edge_index, Tensor) and edge_index.ndim and modes.is_eager():
-            elements = edge_index.shape[-1] * _width((*args[1:], *kwargs.values()))
+            elements = edge_index.shape[-1] * _row_cost((*args[1:], *kwargs.values()))
             if elements < LEAST_ELEMENTS[edge_index.is_cuda]:
                 note_untraced("the graph is too small to gain")
                 return own(self, *args, **kwargs)

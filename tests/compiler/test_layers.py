@@ -272,6 +272,23 @@ def test_a_small_graph_is_left_to_pyg(monkeypatch):
     assert not rungs_of(gnnlayers.accelerate(Layer(gated)), *arguments("cpu"))
 
 
+@pytest.mark.parametrize(
+    ("width", "kind", "fused_on"),
+    [
+        (3, "float32", ()),
+        (4, "float32", ("cuda",)),
+        (33, "bfloat16", ("cuda",)),
+        (33, "float32", ("cpu", "cuda")),
+    ],
+)
+def test_a_rows_cost_decides_whether_it_is_fused(monkeypatch, device, width, kind, fused_on):
+    monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: 3000, True: 3000})
+    x = leaf(NODES, width, device=device, dtype=getattr(torch, kind))
+    edge_index = torch.randint(NODES, (2, 100), device=device)
+    rungs = rungs_of(gnnlayers.accelerate(Difference()), x, edge_index)
+    assert bool(rungs) == (device in fused_on)
+
+
 def test_tall_linear_maps_and_norms_agree(device):
     class Dense(Difference):
         def forward(self, x, edge_index):
