@@ -46,7 +46,7 @@ class GINE(_Network):
 
 
 class DenseReadout(GINE):
-    """One layer, and a readout whose shape depends on the data, which only looking ahead replays."""
+    """One layer, and a readout whose shape depends on the data. Only looking ahead replays it."""
 
     def forward(self, batch: Any) -> Tensor:
         h = self.layers[0](self.atoms(batch.x), batch.edge_index, self.bonds(batch.edge_attr))
