@@ -1,10 +1,10 @@
 """Every layer in forked workers, in threads, and over many steps."""
 
+import ctypes
 import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -68,11 +68,24 @@ def test_a_kernel_lets_other_threads_run():
     assert seen == [True]
 
 
+class MallocInfo(ctypes.Structure):
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
+
+
+def allocated_bytes():
+    """By glibc. Resident memory would also grow with the holes that earlier tests left."""
+    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+        return 0
+    libc.mallinfo2.restype = MallocInfo
+    info = libc.mallinfo2()
+    return info.uordblks + info.hblkhd
+
+
 def memory(device):
-    """Python objects, bytes on the GPU, and resident bytes."""
-    statm = Path("/proc/self/statm")
-    resident = 4096 * int(statm.read_text().split()[1]) if statm.exists() else 0
-    return len(gc.get_objects()), torch.cuda.memory_allocated() if device == "cuda" else 0, resident
+    """Python objects, bytes on the GPU, and bytes on the host."""
+    on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0
+    return len(gc.get_objects()), on_gpu, allocated_bytes()
 
 
 def test_ten_thousand_steps_on_new_graphs_leave_memory_flat(device):
@@ -86,8 +99,8 @@ def test_ten_thousand_steps_on_new_graphs_leave_memory_flat(device):
                 models[step % len(models)](*given).sum().backward()
             del given
             marks.append((*memory(device), len(_cache._entries)))
-    objects, on_gpu, resident, entries = (b - a for a, b in zip(*marks, strict=True))
+    objects, on_gpu, on_host, entries = (b - a for a, b in zip(*marks, strict=True))
     assert objects < 500
     assert on_gpu <= 0
-    assert resident < 8 * 2**20
+    assert on_host < 2 * 2**20
     assert entries <= 0
