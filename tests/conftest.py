@@ -9,7 +9,7 @@ import gnnlayers
 from gnnlayers._primitives import matmul
 from gnnlayers.nn._hetero import groups
 
-from support import reference_route
+from support import DEVICES, reference_route
 
 settings.register_profile(
     "seeded",
@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == 0]
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 

@@ -79,9 +79,8 @@ def test_the_sweep_compares_every_layer_on_every_graph(tmp_path, device):
         output,
     )
     points = json.loads(output.read_text())["points"]
-    assert len({(point["graph"], point["layer"]) for point in points}) == 3 * (
-        11 + 12 + 2
-    )  # ours, fused, typed
+    layers = 11 + 12 + 2  # ours, fused, typed
+    assert len({(point["graph"], point["layer"]) for point in points}) == 3 * layers
     assert all(point["error"] < 1e-4 for point in points)
 
 

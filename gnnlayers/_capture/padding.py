@@ -23,9 +23,8 @@ class Padding:
     def __init__(self, axes: Axes, counts: Tensor) -> None:
         self.axes, self.counts, self.device = axes, [*counts], counts.device
         self._masks: dict[Axis, Tensor] = {}
-        self.epsilons: dict[
-            Any, float
-        ] = {}  # of layer norms, whose backward is not told, by their means
+        # Each layer norm's, by the memory of its means, since its backward is not told.
+        self.epsilons: dict[Any, float] = {}
 
     def count(self, *axes: Axis) -> Tensor:
         """The product of their live rows."""
