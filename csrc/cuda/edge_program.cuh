@@ -1,6 +1,7 @@
 // The kernels around a generated `Program`, which gnnlayers/_compiler/codegen.py writes and NVRTC
 // compiles. A sub-warp owns a chunk of a row and a feature tile. A line of its lanes shares an
-// outer index, and a lane holds kWidth columns.
+// outer index, and a lane holds kWidth columns: neighbors if the rows are kPacked, and else columns
+// a line apart, as in spans.cuh.
 //
 // A program reads what belongs to the row into an `Own` once, and each edge's rows into an `Edge`.
 // Its `add` then computes that edge's terms: it merges kReduced of them into the row's sums, and
@@ -36,18 +37,56 @@ struct ProgramArgs {
   Table tables[kTables];
 };
 
-template <class T, int V>
-Pack<T, V>& at(const Table& table, int row, Place place, bool has_inner = true) {
-  T* line = static_cast<T*>(table.data) + row * table.row_stride + place.outer * table.outer_stride;
-  return *reinterpret_cast<Pack<T, V>*>(line + (has_inner ? place.inner : 0));
+template <class Program>
+constexpr int kColumnGap = Program::kPacked ? 1 : 1 << Program::kLineBits;
+
+// Whether the row has the lane's column v.
+template <class Program>
+bool has(Place place, int v) {
+  return Program::kPacked || place.inner + v * kColumnGap<Program> < Program::kInner;
 }
 
-template <class T, int V, class A>
-void store(const Table& table, int row, Place place, const A* values) {
-  Pack<T, V> pack;
+template <class T>
+T* line_of(const Table& table, int row, Place place) {
+  return static_cast<T*>(table.data) + row * table.row_stride + place.outer * table.outer_stride;
+}
+
+// A row that is read kOnce, or written, leaves L2 to the gathered ones.
+template <class Program, class T, bool kOnce>
+Pack<T, Program::kWidth> load(const Table& table, int row, Place place) {
+  using Columns = Pack<T, Program::kWidth>;
+  const T* from = line_of<T>(table, row, place) + place.inner;
+  if constexpr (!Program::kPacked) {
+    Columns pack{};
 #pragma unroll
-  for (int v = 0; v < V; ++v) pack.at[v] = static_cast<T>(values[v]);
-  at<T, V>(table, row, place) = pack;
+    for (int v = 0; v < Program::kWidth; ++v) {
+      if (has<Program>(place, v)) pack.at[v] = from[v * kColumnGap<Program>];
+    }
+    return pack;
+  } else if constexpr (kOnce && sizeof(Columns) == sizeof(uint4)) {
+    const uint4 word = __ldcs(reinterpret_cast<const uint4*>(from));
+    return reinterpret_cast<const Columns&>(word);
+  } else {
+    return *reinterpret_cast<const Columns*>(from);
+  }
+}
+
+template <class Program, class T, class A>
+void store(const Table& table, int row, Place place, const A* values) {
+  T* to = line_of<T>(table, row, place) + place.inner;
+  Pack<T, Program::kWidth> pack;
+#pragma unroll
+  for (int v = 0; v < Program::kWidth; ++v) pack.at[v] = static_cast<T>(values[v]);
+  if constexpr (!Program::kPacked) {
+#pragma unroll
+    for (int v = 0; v < Program::kWidth; ++v) {
+      if (has<Program>(place, v)) to[v * kColumnGap<Program>] = pack.at[v];
+    }
+  } else if constexpr (sizeof pack == sizeof(uint4)) {
+    __stcs(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4&>(pack));
+  } else {
+    *reinterpret_cast<decltype(pack)*>(to) = pack;
+  }
 }
 
 // A sum over the inner axis. Each line leaves its part, in a table of [edges, lines].
@@ -104,8 +143,8 @@ void run_program(const Args& args) {
   const WorkItem chunk = exists ? args.work[kMerges * args.chunks + item] : WorkItem{};
   const int lane = (blockIdx.y << kBits) + threadIdx.x % (1 << kBits),
             line = lane >> Program::kLineBits;
-  const int inner =
-      (((line % kStretches) << Program::kLineBits) + lane % (1 << Program::kLineBits)) * V;
+  const int inner = (line % kStretches * V << Program::kLineBits) +
+                    lane % (1 << Program::kLineBits) * (Program::kPacked ? V : 1);
   const Place place{line / kStretches, inner, line,
                     line / kStretches < Program::kOuter && inner < Program::kInner};
   const bool owns = chunk.row >= 0 && place.inside;

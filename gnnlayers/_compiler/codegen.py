@@ -4,6 +4,7 @@ It takes one pass over the edges for each role that an output is reduced onto.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _MERGES = {
     "min": ("INFINITY", "least(a, b)"),
 }
 _BLOCK, _WIDE, _WARP_BITS, _CACHE_LINE_BITS, _MOST_TILES = 128, 4, 5, 3, 65535
+_LEAST_LINE = 8  # of lanes whose columns are not packed; fewer would move parts of a sector
 _CHUNK_BITS, _FINE_CHUNK_BITS = 8, 4  # as in csrc/common/csr.h
 
 _SOURCE = """#include "cuda/edge_program.cuh"
@@ -29,6 +31,7 @@ using namespace gnnlayers::cuda;
 struct Program {{
   using A = {accumulator};
   static constexpr int kOuter = {outer}, kInner = {inner}, kWidth = {width};
+  static constexpr bool kPacked = {packed:d};
   static constexpr int kLineBits = {line_bits}, kSubwarpBits = {bits};
   static constexpr int kInFlight = {in_flight}, kReduced = {reduced};
   static constexpr int kNamesEdges = {names_edges}, kIndices = {indices};
@@ -47,6 +50,7 @@ struct Program {{
     if (id >= 0) {{
 #pragma unroll
       for (int v = 0; v < kWidth; ++v) {{
+        if (!has<Program>(p, v)) continue;
         {body}
       }}
       {stores}
@@ -72,6 +76,7 @@ class Lanes(NamedTuple):
     outer: int
     inner: int
     width: int  # the columns of a lane
+    packed: bool  # whether those are neighbors, which move as one word
     line_bits: int
     bits: int  # of a sub-warp
 
@@ -89,7 +94,7 @@ def _body(reads: Sequence[Read], outputs: Sequence[Output]) -> Iterator[str]:
 
     def value(number: int) -> str:
         holder = "own" if of_input[number].by in (TARGET, SHARED) else "edge"
-        return f"{holder}.t{number}.at[{'v' if of_input[number].has_inner else 0}]"
+        return f"{holder}.t{number}{'.at[v]' * of_input[number].has_inner}"
 
     lines, name = in_cuda([output.formula for output in outputs], value)
     yield from lines
@@ -109,15 +114,15 @@ def source_of(
     for table, (number, by, kind, has_inner) in enumerate(reads):
         holder = "own" if by in (TARGET, SHARED) else "edge"
         row = {TARGET: "row", SHARED: "0", EDGE: "rows.edge"}.get(by, f"rows.ends[{by - SOURCE}]")
-        pack = f"{CUDA_TYPES[kind]}, {'kWidth' if has_inner else 1}"
-        fields[holder].append(f"Pack<{pack}> t{number};")
-        loads[holder].append(
-            f"{holder}.t{number} = at<{pack}>(t[{table}], {row}, p, {int(has_inner)});"
-        )
+        held, read = CUDA_TYPES[kind], f"*line_of<{CUDA_TYPES[kind]}>"
+        if has_inner:
+            held, read = f"Pack<{held}, kWidth>", f"load<Program, {held}, {by in (EDGE, TARGET):d}>"
+        fields[holder].append(f"{held} t{number};")
+        loads[holder].append(f"{holder}.t{number} = {read}(t[{table}], {row}, p);")
     reduced = sum(output.onto != EDGE for output in outputs)
     writes, stores, inner_sums = [], [], []
     for k, output in enumerate(outputs):
-        store = f"store<{CUDA_TYPES[output.dtype]}, kWidth>(t[{len(reads) + k}]"
+        store = f"store<Program, {CUDA_TYPES[output.dtype]}>(t[{len(reads) + k}]"
         own = f"stored[{k - reduced}]"
         if output.onto != EDGE:
             writes.append(f"if (k == {k}) {store}, row, p, sums);")
@@ -132,7 +137,7 @@ def source_of(
         **lanes._asdict(),
         accumulator=CUDA_TYPES[dtype],
         # Rows in flight hide their latency, and cost registers and time to compile.
-        in_flight=4 if wide_reads <= 1 and len(body) <= 16 else 2,
+        in_flight=4 if wide_reads <= 3 and len(body) <= 16 else 2,
         reduced=reduced,
         stored=max(len(outputs) - reduced, 1),
         names_edges=int(reduced < len(outputs) or any(read.by == EDGE for read in reads)),
@@ -160,12 +165,19 @@ def _has_inner(tensor: Tensor) -> bool:
     return tensor.shape[2] > 1 and tensor.stride(2) != 0
 
 
-def _readable(tensor: Tensor, width: int) -> Tensor:
-    address, row_stride, outer_stride = _table(tensor)
-    is_aligned = not (
-        address % min(width * tensor.itemsize, 16) or (row_stride | outer_stride) % width
-    )
-    if (is_aligned and tensor.stride(2) == 1) or not _has_inner(tensor):
+def is_aligned(tensor: Tensor, width: int, counts: Sequence[int]) -> bool:
+    """Whether it can move in packs of `width` elements, given its sizes or strides that matter."""
+    has_whole_packs = math.gcd(*counts) % width == 0
+    return has_whole_packs and tensor.data_ptr() % min(width * tensor.itemsize, 16) == 0
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    if not _has_inner(tensor):
+        return tensor
+    moves_in_packs = tensor.shape[2] % _WIDE == 0
+    if tensor.stride(2) == 1 and (
+        not moves_in_packs or is_aligned(tensor, _WIDE, _table(tensor)[1:])
+    ):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -177,10 +189,14 @@ def _bits(count: int) -> int:
 def lanes_of(shape: Sequence[int], narrows: bool) -> Lanes:
     """A sub-warp that `narrows` to a cache line keeps its tile of the gathered rows in L2."""
     outer, inner = shape
-    width = 1 if inner % _WIDE else _WIDE
-    line_bits = _bits(inner // width)
+    packed = inner % _WIDE == 0
+    width = _WIDE if packed or inner > _LEAST_LINE else 1
+    line_bits = _bits(
+        inner // width if packed else max(-(-inner // width), min(inner, _LEAST_LINE))
+    )
+    narrows = narrows and outer * inner >= 2 * _WIDE << _CACHE_LINE_BITS  # or a tile is most of it
     bits = max(min(_bits(outer << line_bits), _CACHE_LINE_BITS if narrows else _WARP_BITS), 2)
-    return Lanes(outer, inner, width, min(line_bits, bits), bits)
+    return Lanes(outer, inner, width, packed, min(line_bits, bits), bits)
 
 
 class Kind(NamedTuple):
@@ -217,9 +233,9 @@ def passes(text: str, kinds: tuple[Kind, ...], shape: tuple[int, ...]) -> list[P
         used = inputs(output.formula for output in outputs)
         reads = tuple(Read(k, by[k], kinds[k].dtype, kinds[k].has_inner) for k in used)
         gathered = sum(kinds[r.number].sixteenths for r in reads if SOURCE <= r.by < SHARED)
-        # An edge's own row is read whole, since no other edge would find its rest in the cache.
-        streams = outputs[-1].onto == EDGE or any(r.by == EDGE and r.has_inner for r in reads)
-        lanes = lanes_of(shape, gathered >= 8 and not streams)
+        # An edge's own row moves fastest whole, which only gathers of twice the cache outweigh.
+        streams = any(read.by == EDGE and read.has_inner for read in reads)
+        lanes = lanes_of(shape, gathered >= (32 if streams else 8) and outputs[-1].onto != EDGE)
         if lanes.tiles > _MOST_TILES:
             raise nvrtc.CompileError("its rows are too wide")
         source = source_of(reads, outputs, lanes, program.dtype)
@@ -248,8 +264,8 @@ def _graph_words(adj: CSR) -> tuple[int, int, list[int]]:
 def run(
     text: str, adj: CSR, operands: list[Tensor], shape: Sequence[int], outs: list[Tensor]
 ) -> None:
-    like, dtype, width = outs[0], from_text(text).dtype, 1 if shape[1] % _WIDE else _WIDE
-    operands, device = [_readable(operand, width) for operand in operands], like.get_device()
+    like, dtype = outs[0], from_text(text).dtype
+    operands, device = [*map(_readable, operands)], like.get_device()
     kinds = tuple([Kind.of(operand, _cache_bytes(device)) for operand in operands])
     for onto, numbers, reads, lanes, source, reduced, summed in passes(text, kinds, (*shape,)):
         (chunks, blocks, words), tiles = _graph_words(adj.by(onto)), lanes.tiles

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._compiler import nvrtc
+from gnnlayers._compiler.codegen import is_aligned
 from gnnlayers._compiler.formula import CUDA_TYPES, Formula, evaluate, in_cuda, steps
 
 _log = logging.getLogger("gnnlayers")
@@ -70,8 +71,7 @@ def _offset(tensor: Tensor, element: str) -> str:
 
 def _is_packed(tensor: Tensor, width: int) -> bool:
     (size, stride), *outer = _axes(tensor)
-    is_aligned = tensor.data_ptr() % min(width * tensor.itemsize, 16) == 0
-    return is_aligned and stride == 1 and not any(n % width for n in (size, *[s for _, s in outer]))
+    return stride == 1 and is_aligned(tensor, width, [size, *[step for _, step in outer]])
 
 
 def source_of(

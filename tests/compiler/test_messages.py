@@ -138,12 +138,22 @@ def test_aggregations_and_flows(device, aggr, flow):
     assert "generate" in assert_follows_pyg(layer.to(device), arguments(device)).rungs
 
 
-@pytest.mark.parametrize("width", [9, 33, 260])
+@pytest.mark.parametrize("width", [9, 33, 131, 260])
 def test_widths_that_fill_no_lanes(device, width):
     def message(s, i, j, e, _):
         return (i + j).tanh() * e[:, :1] * s.gain + (i * j * e).sum(-1, keepdim=True)
 
     assert_follows_pyg(Layer(message, width=width).to(device), arguments(device, width))
+
+
+@pytest.mark.parametrize(("count", "channels"), [(12, 1), (4, 3), (3, 11)])
+def test_heads_that_fill_no_lanes(device, count, channels):
+    def message(s, i, j, e, _):
+        i, j, e = (rows.view(-1, count, channels) for rows in (i, j, e))
+        return ((i + j).exp() * (i * j + e).cos().sum(-1, keepdim=True)).flatten(1)
+
+    layer = Layer(message, ["sum", "max"], count * channels).to(device)
+    assert "generate" in assert_follows_pyg(layer, arguments(device, count * channels)).rungs
 
 
 UNARY = [
