@@ -93,6 +93,15 @@ class Layer(MessagePassing):
         return self.function(self, x_i, x_j, e, index)
 
 
+class Difference(MessagePassing):
+    def forward(self, x, edge_index):
+        # propagate_type: (x: PairTensor)
+        return self.propagate(edge_index, x=x)
+
+    def message(self, x_i, x_j):
+        return x_j - x_i
+
+
 def arguments(device, width=WIDTH, dtype=torch.float64):
     edge_index, like = edges_with_a_hub(device), {"device": device, "dtype": dtype}
     return leaf(NODES, width, **like), edge_index, leaf(edge_index.shape[1], width, **like)

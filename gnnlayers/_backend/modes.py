@@ -28,6 +28,7 @@ untracked_view = torch.ops.aten._unsafe_view.default
 below_autograd = torch._C._AutoDispatchBelowAutograd
 unobserved = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
+without_torch_function = torch._C.DisableTorchFunction
 any_autocast = torch._C._is_any_autocast_enabled
 current_backward = torch._C._current_graph_task_id
 # Of CUDA, by a device's number. A torch without CUDA lacks them.
@@ -163,6 +164,11 @@ class paused:
 def saved_tensors_hooks() -> Any:
     """The innermost pair, as a checkpoint's; or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_last_backward() -> bool:
+    """Whether autograd is about to free what the node that is running has saved."""
+    return is_eager() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_for_speed() -> bool:

@@ -128,7 +128,7 @@ class Lazy(Tensor):
 
     def mark_edited(self) -> None:
         """Its place in autograd's graph is that of what it was."""
-        with torch._C.DisableTorchFunction():
+        with modes.without_torch_function():
             if (node := self.grad_fn) is not None:
                 node.is_stale = True  # type: ignore[attr-defined]
 

@@ -170,7 +170,7 @@ class Trace(TorchFunctionMode):
             lazy.origin, lazy.views = None, []
         for lazy, value in kept:
             # If autograd holds it too, it goes on standing for its values.
-            with contextlib.suppress(RuntimeError), torch._C.DisableTorchFunction():
+            with contextlib.suppress(RuntimeError), modes.without_torch_function():
                 torch.utils.swap_tensors(lazy, value.view_as(value))
 
     def lazy(self, expression: Expression) -> Lazy:

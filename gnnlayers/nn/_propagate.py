@@ -8,14 +8,15 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import scatter
 
-from gnnlayers._backend import modes, unasked
+from gnnlayers._backend import INTEGERS, modes, unasked
 from gnnlayers._compiler import (
     WATCHING,
     Lazy,
@@ -38,18 +39,17 @@ _BLOCK_COST = 48
 _DENSE_SHARE = {False: 1 / 16, True: 1 / 4}
 
 
-def _row_cost(values: Iterable[Any]) -> float:
-    """What PyG spends on an edge with the widest of these rows, in channels of float32."""
-    most: float = 1
-    for value in values:
-        if isinstance(value, Tensor):
-            if (dtype := value.dtype).is_floating_point:
-                size = (width := math.prod(value.shape[1:])) * dtype.itemsize
-                cost = width + _BLOCK_COST * (size % 16 == 0) if value.is_cuda else size / 4
-                most = max(most, cost)
-        elif isinstance(value, (tuple, list)):
-            most = max(most, _row_cost(value))
-    return most
+def _is_small(edge_index: Tensor, values: Iterable[Any]) -> bool:
+    """By what PyG spends on an edge with the widest of these rows, in channels of float32."""
+    with modes.without_torch_function():  # `TallOps` would be asked for each attribute
+        shape, on_gpu, most = edge_index.shape, edge_index.is_cuda, 1
+        for value in values:
+            for rows in value if issubclass(type(value), (tuple, list)) else (value,):
+                if isinstance(rows, Tensor) and rows.is_floating_point():
+                    size = (width := math.prod(rows.shape[1:])) * rows.itemsize
+                    cost = width + _BLOCK_COST * (size % 16 == 0) if on_gpu else size // 4
+                    most = cost if cost > most else most
+    return bool(shape) and shape[-1] * most < LEAST_ELEMENTS[on_gpu]
 
 
 @functools.cache
@@ -73,28 +73,36 @@ def _why_watched(layer: Any) -> str | None:
     return "its code takes or hooks a gradient" if _watches_gradients(layer._stock) else None
 
 
-def _has_large(values: Iterable[Any]) -> bool:
+def _has_large(values: Sequence[Any]) -> bool:
     """Whether our product of one's rows would save more than the Python of the call costs."""
     for value in values:
         if isinstance(value, Tensor):
-            least = _DENSE_SHARE[on_gpu := value.is_cuda] * LEAST_ELEMENTS[on_gpu]
-            if value.numel() >= least and is_tall(value):
-                return True
+            share = _DENSE_SHARE[on_gpu := value.is_cuda]
+            if (count := value.numel()) >= share * LEAST_ELEMENTS[on_gpu] and is_tall(value):
+                # With few edges too a GPU waits for the host, which would watch all of PyG's ops.
+                waits = on_gpu and count < LEAST_ELEMENTS[on_gpu] and _has_small_graph(values)
+                if not waits:
+                    return True
     return False
+
+
+def _has_small_graph(values: Sequence[Any]) -> bool:
+    indices = [v for v in values if isinstance(v, Tensor) and v.dtype in INTEGERS and v.dim() == 2]
+    return any(len(index) == 2 and _is_small(index, values) for index in indices)
 
 
 def _driver(stock: type, name: str) -> Callable[..., Any]:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Looked up at each call, since PyG generates it when the first layer is made.
         own = getattr(stock, name)
-        if torch.compiler.is_compiling():
-            return own(self, *args, **kwargs)
         edge_index: Any = args[0] if args else kwargs.get("edge_index")
-        if isinstance(edge_index, Tensor) and edge_index.ndim and modes.is_eager():
-            elements = edge_index.shape[-1] * _row_cost((*args[1:], *kwargs.values()))
-            if elements < LEAST_ELEMENTS[edge_index.is_cuda]:
+        if modes.is_eager():
+            values = (*args[1:], *kwargs.values())
+            if isinstance(edge_index, Tensor) and _is_small(edge_index, values):
                 note_untraced("the graph is too small to gain")
                 return own(self, *args, **kwargs)
+        elif torch.compiler.is_compiling():
+            return own(self, *args, **kwargs)
         with modes.paused(TallOps):
             if (reason := _why_watched(self) or why_untraceable(edge_index)) is None:
                 with unasked():
@@ -111,12 +119,20 @@ def _aggregate(stock: Any) -> Callable[..., Any]:
 
     @functools.wraps(plain)
     def run(self: Any, inputs: Any, index: Any, ptr: Any = None, dim_size: Any = None) -> Any:
-        if type(inputs) is Lazy and ptr is None and stock.aggregate is plain:
+        is_lazy = type(inputs) is Lazy
+        is_usual = is_lazy or (type(inputs) is type(index) is Tensor and modes.is_eager())
+        if is_usual and ptr is None and dim_size is not None and stock.aggregate is plain:
             module = self._modules.get("aggr_module")
-            if (reduce := REDUCE_OF.get(type(module))) is not None:
-                out = aggregate(inputs, index, self.node_dim, dim_size, reduce)
-                if out is not None:
+            reduce = REDUCE_OF.get(type(module))
+            if reduce is not None and is_lazy:
+                if (out := aggregate(inputs, index, self.node_dim, dim_size, reduce)) is not None:
                     return out
+            elif reduce is not None and not modes.is_hooked(module):
+                # The ten calls that this spares pay for the look at a small graph's size.
+                try:
+                    return scatter(inputs, index, self.node_dim, dim_size, reduce)
+                except (IndexError, RuntimeError, ValueError):
+                    pass  # PyG's module raises it again, in its own words
         return stock.aggregate(self, inputs, index, ptr, dim_size)
 
     return run

@@ -6,6 +6,7 @@ import io
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,13 +17,13 @@ from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.utils import scatter
 
 import gnnlayers
-from gnnlayers._backend import outruns_torchs_product
 from gnnlayers._compiler import Route, noting
 
-from support import native_calls, peak_bytes
+from support import peak_bytes
 from tracing import (
     NODES,
     WIDTH,
+    Difference,
     Layer,
     arguments,
     assert_follows_pyg,
@@ -38,15 +39,6 @@ def gated(s, i, j, e, _):
 
 def column(*values, device):
     return torch.tensor(values, dtype=torch.float64, device=device)[:, None]
-
-
-class Difference(pyg.MessagePassing):
-    def forward(self, x, edge_index):
-        # propagate_type: (x: PairTensor)
-        return self.propagate(edge_index, x=x)
-
-    def message(self, x_i, x_j):
-        return x_j - x_i
 
 
 def test_a_pair_of_features_keeps_its_order(device):
@@ -267,6 +259,21 @@ def test_batched_gradients_run_under_strict():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("aggr", ["sum", "mean", "max"])
+def test_real_messages_skip_the_aggregations_module_unless_it_can_tell(device, monkeypatch, aggr):
+    monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: 1 << 20, True: 1 << 20})
+    stock, given, seen = Layer(gated, aggr).to(device), arguments(device), []
+    assert not assert_follows_pyg(stock, given).rungs
+    layer = gnnlayers.accelerate(stock)
+    with mock.patch.object(pyg.aggr.Aggregation, "__call__") as call:
+        layer(*given)
+    assert not call.called
+    with pytest.raises(ValueError, match="invalid 'dim_size'"):
+        layer.aggregate(given[2].cpu(), given[1][1].cpu(), dim_size=2)
+    layer.aggr_module.register_forward_hook(lambda *arguments: seen.append(arguments[2]))
+    assert layer(*given) is seen[0]
+
+
 def test_a_small_graph_is_left_to_pyg(monkeypatch):
     monkeypatch.undo()
     assert not rungs_of(gnnlayers.accelerate(Layer(gated)), *arguments("cpu"))
@@ -287,25 +294,6 @@ def test_a_rows_cost_decides_whether_it_is_fused(monkeypatch, device, width, kin
     edge_index = torch.randint(NODES, (2, 100), device=device)
     rungs = rungs_of(gnnlayers.accelerate(Difference()), x, edge_index)
     assert bool(rungs) == (device in fused_on)
-
-
-def test_tall_linear_maps_and_norms_agree(device):
-    class Dense(Difference):
-        def forward(self, x, edge_index):
-            return self.norm(self.lin(super().forward(x, edge_index)))
-
-    layer = Dense()
-    layer.lin, layer.norm = torch.nn.Linear(16, 16), torch.nn.LayerNorm(16)
-    given = (
-        leaf(1 << 14, 16, device=device, dtype=torch.float32),
-        torch.randint(1 << 14, (2, 50_000)),
-    )
-    out = gnnlayers.accelerate(copy.deepcopy(layer).to(device))(given[0], given[1].to(device))
-    assert [type(out.grad_fn).__name__, type(out.grad_fn.next_functions[0][0]).__name__] == [
-        "LayerNormBackward",
-        "SegmentMatmulBackward" if outruns_torchs_product(out.device) else "AddmmBackward0",
-    ]
-    assert_follows_pyg(layer.to(device), (given[0], given[1].to(device)), tolerance=1e-4)
 
 
 def test_a_report_names_routes_and_leaves_the_model(device, capsys):
@@ -396,64 +384,3 @@ def test_a_maps_input_is_computed_again(device, aggr):
     ):
         gnnlayers.accelerate(layer)(x, edge_index, e)
     assert sizes.count(e.numel()) == 1  # the map's result
-
-
-def test_a_tall_maps_input_is_computed_again(device):
-    # The hub's sum would be so large that its rounding moved the loss's gradient.
-    layer = Layer(lambda s, i, j, e, _: s.lin((i - j).tanh()).sin(), "mean", 16).float().to(device)
-    x, edge_index, e = arguments(device, 16, torch.float32)
-    with native_calls() as calls:
-        assert_follows_pyg(layer, (x, edge_index.repeat(1, 24), e), tolerance=1e-4)
-    assert ("weight_gradient" in calls) == outruns_torchs_product(x.device)
-
-
-@pytest.mark.parametrize(("least", "is_ours"), [(1 << 18, True), (1 << 19, False)])
-def test_a_linear_map_is_left_to_torch_where_ours_would_not_pay(
-    device, monkeypatch, least, is_ours
-):
-    monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: least, True: least})
-    monkeypatch.setattr("gnnlayers.nn._propagate._DENSE_SHARE", {False: 1, True: 1})
-    layer = gnnlayers.accelerate(pyg.GraphConv(16, 16).to(device))
-    x = torch.randn(1 << 14, 16, device=device)
-    with native_calls() as calls:
-        layer(x, edges_with_a_hub(device))
-    assert ("segment_matmul" in calls) == (is_ours and outruns_torchs_product(x.device))
-
-
-class Towers(Difference):
-    def __init__(self, edits):
-        super().__init__(node_dim=0)
-        self.lin, self.edits = torch.nn.Linear(4, 2).double(), edits
-
-    def forward(self, x, edge_index):
-        out, found = super().forward(x, edge_index), []
-        for k in (0, 1, 2, 1):
-            part = out[:, k]
-            if self.edits:
-                part *= 2
-            found.append(self.lin(part.clone() if self.edits else part))
-        return torch.cat([*found, self.lin(out[..., -1, :]), self.lin(out[:, 0].sin())], 1)
-
-
-class WholeTowers(Towers):
-    def forward(self, x, edge_index):
-        out = Difference.forward(self, x, edge_index)
-        return torch.cat([self.lin(out[:, k]) for k in (2, 0, 1)], 1)
-
-
-def test_towers_in_any_order_get_their_own_gradients(device, monkeypatch):
-    monkeypatch.setattr("gnnlayers._compiler.tall.MANY_ROWS", NODES)
-    given = leaf(NODES, 3, 4, device=device), edges_with_a_hub(device)
-    assert_follows_pyg(WholeTowers(False).to(device), given, order=2)
-
-
-@pytest.mark.parametrize("edits", [False, True])
-def test_slices_share_the_gradient_of_their_whole(device, monkeypatch, edits):
-    monkeypatch.setattr("gnnlayers._compiler.tall.MANY_ROWS", NODES)
-    layer = Towers(edits).to(device)
-    given = leaf(NODES, 3, 4, device=device), edges_with_a_hub(device)
-    assert_follows_pyg(layer, given, order=2)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        gnnlayers.accelerate(layer)(*given).sum().backward()
-    whole_gradients = [event.name for event in profile.events()].count("SelectBackward0")
-    assert edits or whole_gradients == 1
