@@ -18,13 +18,14 @@ Size = tuple[int | None, int | None]  # of row 0 and of row 1
 
 
 def _owners(indices: list[Tensor | None]) -> list[Any] | None:
-    """`edge_index[0]` is a new tensor at each use, so its entry follows `edge_index`."""
+    """`edge_index[0]` is a new tensor at each use, so its entry follows what it is a view of. That
+    has another shape if `edge_index` is a view too."""
     if modes.is_traced():
         return None
     owners: list[Any] = []
     for index in indices:
         base = None if index is None else index._base
-        if index is None or base is None or base.shape != (2, index.numel()):
+        if index is None or base is None or base.numel() != 2 * index.numel():
             owners.append(index)
         else:
             owners += [base, None] if index.storage_offset() == 0 else [None, base]

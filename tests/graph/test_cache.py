@@ -55,6 +55,17 @@ def test_a_prepared_graph_is_never_sorted_again(device, x, sorts, flow):
     assert not sorts
 
 
+@pytest.mark.parametrize(
+    "as_edge_index", [lambda ids: ids.view(2, -1), lambda ids: ids.view(-1, 2).T], ids=["flat", "T"]
+)
+def test_the_rows_of_an_edge_index_that_is_a_view_are_sorted_once(device, sorts, as_edge_index):
+    edge_index, values = as_edge_index(torch.randint(40, (200,), device=device)), torch.ones(100)
+    for row in (0, 1, 0, 1):
+        found = scatter_add(values.to(device), edge_index[row], 40)
+        assert found.tolist() == edge_index[row].bincount(minlength=40).tolist()
+    assert len(sorts) == 2
+
+
 def test_turning_it_off(device, conv, x):
     edges = awkward_graph(device)
     gnnlayers.set_cache_enabled(False)
