@@ -4,18 +4,26 @@ its gradient are the sums' addends, and take no pass and on a GPU no memory of t
     out[i] = x[i] @ root + bias + sum over r of (share[i, r] * sum of x[j]) @ weight[r]
 """
 
+import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import ByName, FusedPrimitive, Needs, core, primitive, shape_only
+from gnnlayers._backend import ByName, FusedPrimitive, Needs, core, modes, primitive, shape_only
 from gnnlayers._primitives import matmul
 from gnnlayers._primitives.matmul import Factors, Product, Rows
 from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
 from gnnlayers._primitives.spmm import SpMM
 from gnnlayers.graph import CSR, SOURCE, TARGET
+
+# Of a tensor with a row for each pair. Above this, memory counts for more than a pass over the
+# nodes, and no two such tensors are held at once.
+MOST_BYTES = 5 << 29
+# The memory of those sums that nothing holds but autograd.
+_unshared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def _addend_for(out: Tensor) -> Tensor:
@@ -47,11 +55,29 @@ class WithRootWeight(FusedPrimitive):
     def kernel(self) -> list[Tensor]:
         out, sums = self.allocate()
         self._sums().kernel([sums])
-        terms, own = core.empty(out, sums.shape[0], out.shape[1]), _addend_for(out)
-        matmul.multiply([Product(sums, None, terms, None, self.weight)], self.ptr)
+        own, pairs = _addend_for(out), sums.shape[0]
         matmul.multiply([Product(self.x, None, own, None, self.root, self.bias)], None)
-        matmul.sum_terms(terms, self.nodes, out, own)
+        if (parts := math.ceil(pairs * out.shape[1] * out.itemsize / MOST_BYTES)) <= 1:
+            matmul.sum_terms(self._terms(sums, self.ptr), self.nodes, out, own)
+            return [out, sums]
+        for first in range(0, pairs, step := math.ceil(pairs / parts)):
+            self._add_part(sums[first : first + step], first, out, own.copy_(out) if first else own)
         return [out, sums]
+
+    def _terms(self, sums: Tensor, ptr: Tensor) -> Tensor:
+        terms = core.empty(sums, sums.shape[0], self.root.shape[1])
+        matmul.multiply([Product(sums, None, terms, None, self.weight)], ptr)
+        return terms
+
+    def _add_part(self, sums: Tensor, first: int, out: Tensor, addend: Tensor) -> None:
+        """Of the pairs from `first` on. The others name no row of the terms, and so add nothing."""
+        terms, nodes = self._terms(sums, (self.ptr - first).clamp_(0, len(sums))), self.nodes
+        rows = torch.arange(-first, nodes.num_edges - first, dtype=torch.int32, device=out.device)
+        indices = {"target": nodes.index(TARGET), "source": rows}
+        adj = CSR(indices, {"target": len(out), "source": len(sums)})
+        adj.parts["target",] = nodes.arrays
+        message = Message("copy", Operand(terms, SOURCE))
+        SpMM(adj, message, out.shape[1:], "sum", Epilogue(addend=addend)).kernel([out])
 
     def reference(self) -> list[Tensor]:
         x, factors = self.x, Factors(self._sums().run()[0], self.weight)
@@ -69,7 +95,22 @@ class WithRootWeight(FusedPrimitive):
     def keep(self, saved: ByName, needs: Needs, outputs: list[Tensor]) -> Sequence[Any]:
         for name in ["bias"] if "x" in needs else ["bias", "weight", "root"]:
             saved[name] = shape_only(saved[name])
-        return [outputs[1] if "weight" in needs else None]
+        if "weight" not in needs:
+            return [None]
+        sums, is_plain = outputs[1], modes.is_eager() and modes.saved_tensors_hooks() is None
+        if is_plain and "x" in needs and sums.nbytes > MOST_BYTES:
+            _unshared.add(sums.untyped_storage())
+        return [sums]
+
+    def backward(self, grads: Sequence[Any], needs: Needs, outputs: Sequence[Any]) -> ByName:
+        """Large sums go as soon as the weight's gradient is found, and before theirs is made."""
+        may_free = _unshared and outputs[0] is not None and modes.is_last_backward()
+        if not (may_free and (memory := outputs[0].untyped_storage()) in _unshared):
+            return super().backward(grads, needs, outputs)
+        found = super().backward(grads, {"weight": needs["weight"]}, outputs)
+        memory.resize_(0)
+        others = {name: shape for name, shape in needs.items() if name != "weight"}
+        return found | super().backward(grads, others, [None])
 
     def gradients(self, grad: Tensor, needs: Sequence[str], outputs: list[Tensor]) -> ByName:
         names = [*needs, "root"] if "bias" in needs and "root" not in needs else needs

@@ -15,6 +15,7 @@ from support import (
     assert_near,
     awkward_graph,
     leaf,
+    peak_bytes,
     poison,
     reference_route,
     tracked,
@@ -247,6 +248,30 @@ def test_autocast_returns_float32(device, weights, kind, half_input):
     out.sum().backward()
     assert out.dtype == conv.weight.grad.dtype == torch.float32
     assert_near(out, tracked(formula, conv.double(), doubled(x), *edges), torch.bfloat16)
+
+
+@pytest.mark.parametrize("weights", ["plain", "blocks"])
+def test_large_pairs_are_multiplied_in_parts_and_freed_early(device, monkeypatch, weights):
+    conv = nn.RGCNConv(32, 32, 24, **WEIGHTS[weights]).double().to(device)
+    edge_index, edge_type = torch.randint(60, (2, 3000)), torch.randint(24, (3000,))
+    edge_index[1, :400], edge_type[:400] = 0, 11  # a GPU splits this pair's row
+    given = leaf(60, 32, device=device).double(), edge_index.to(device), edge_type.to(device)
+    wanting = given[0], *conv.parameters()
+
+    def step(layer=conv, **options):
+        return (out := layer(*given)), *torch.autograd.grad(out, wanting, out, **options)
+
+    whole, expected = peak_bytes(step, device), step(lambda *given: formula(conv, *given))
+    monkeypatch.setattr("gnnlayers._primitives.root_weight.MOST_BYTES", 50_000)
+    torch.testing.assert_close(step(), expected)
+    assert peak_bytes(step, device) < whole - 150_000  # of 320,000 in a row for each pair
+
+    out, *_ = step(retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(out, wanting, out), expected[1:])
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        torch.testing.assert_close(step(), expected)
+    assert all(tensor.untyped_storage().nbytes() >= tensor.nbytes for tensor in kept)
 
 
 def test_a_missing_relation_gets_zeros_and_nothing_of_an_edges_size_is_saved(device):
