@@ -188,6 +188,16 @@ def test_too_few_layers_to_gain_are_called_in_turn(device, monkeypatch):
         assert called_alone(ours, *given) == alone
 
 
+def test_a_cpu_leaves_attention_among_many_nodes_of_one_type_alone(device, monkeypatch):
+    types = [("a", name, "a") for name in "rs"]
+    conv = accelerate(pyg.HeteroConv({key: pyg.GATConv(4, 4) for key in types}).to(device))
+    x = {"a": torch.randn(30, 4, device=device)}
+    edges = {key: torch.randint(30, (2, 50), device=device) for key in types}
+    assert called_alone(conv, x, edges) == 0
+    monkeypatch.setattr("gnnlayers.nn._hetero.layers.MANY_ROWS", 30)
+    assert called_alone(conv, x, edges) == (2 if device == "cpu" else 0)
+
+
 def test_a_formula_by_hand_with_empty_and_missing_types(device):
     types = ("u", "r1", "v"), ("u", "r2", "v")
     x = {"u": torch.tensor([[2.0], [4]], device=device), "v": torch.tensor([[10.0]], device=device)}

@@ -14,6 +14,7 @@ from torch_geometric import nn as pyg
 
 from gnnlayers._backend import accumulator, autocast, cast, modes
 from gnnlayers._primitives import (
+    MANY_ROWS,
     Message,
     Operand,
     Operands,
@@ -242,8 +243,10 @@ def _takes_gine(relation: Relation) -> bool:
 
 def _takes_gat(relation: Relation) -> bool:
     """Loops join the slots of equal numbers."""
-    conv = relation.conv
-    is_square = relation.source.shape[0] == relation.target.shape[0]
+    conv, x = relation.conv, relation.source
+    if x is relation.target and x.is_cpu and x.shape[0] >= MANY_ROWS:
+        return False  # alone, its kernel finds the scores too, which outweighs the calls saved
+    is_square = x.shape[0] == relation.target.shape[0]
     fills = not isinstance(conv.fill_value, str) or conv.fill_value in FILLS
     return not conv.add_self_loops or (is_square and fills)
 
