@@ -10,6 +10,20 @@ constexpr int kTileRows = 6, kTileVectors = kVectorBytes == 64 ? 4 : 2;
 
 constexpr int kBlock = 128;
 
+// Calls body with `count`, which is at most kMost, as a compile-time constant.
+template <int kMost, class Body>
+GNN_INLINE void with_constant(int count, Body body) {
+  if (count >= kMost) return body(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
+}
+
+// The same for a few columns, whose loop would take longer to begin than to run.
+template <class Body>
+GNN_INLINE void with_columns(int columns, Body body) {
+  constexpr int kFew = 4;
+  0 < columns&& columns <= kFew ? with_constant<kFew>(columns, body) : body(columns);
+}
+
 // Accumulators in rows that lie `pitch` apart.
 template <class A>
 struct Matrix {
@@ -43,24 +57,26 @@ struct Block {
   template <class Source>
   GNN_INLINE void pack(int rows, int columns, Source source) {
     constexpr int kLookAhead = 4;
-    with_width(columns);
-    for (int i = 0; i < rows && columns > 0; ++i) {
-      const auto* ahead = i + kLookAhead < rows ? source(i + kLookAhead) : nullptr;
-      if (ahead) prefetch(ahead, columns);
-      if (const auto* from = source(i)) {
-        pad(i, columns);
-        convert(from, columns, row(i));
-      } else {
-        fill(row(i), vectors(columns) * kLanes, A(0));
+    const Matrix<A> to = with_width(columns);
+    with_columns(columns, [=](auto count) {
+      for (int i = 0; i < rows && count > 0; ++i) {
+        const auto* ahead = i + kLookAhead < rows ? source(i + kLookAhead) : nullptr;
+        if (ahead) prefetch(ahead, count);
+        if (const auto* from = source(i)) {
+          pad(to.row(i), count);
+          convert(from, count, to.row(i));
+        } else {
+          fill(to.row(i), vectors(count) * kLanes, A(0));
+        }
       }
-    }
+    });
   }
 
   // Takes the transpose of a matrix whose rows lie `stride` apart.
   template <class T>
   GNN_INLINE void pack_transposed(int rows, int columns, const T* from, int64_t stride) {
     with_width(columns);
-    for (int i = 0; i < rows; ++i) pad(i, columns);
+    for (int i = 0; i < rows; ++i) pad(row(i), columns);
     const int step = pitch;
     for (int j = 0; j < columns; ++j, from += stride) {
 #pragma GCC unroll 8
@@ -69,8 +85,8 @@ struct Block {
   }
 
  private:
-  GNN_INLINE void pad(int i, int columns) {
-    if (columns % kLanes) reinterpret_cast<Vector*>(row(i))[columns / kLanes] = Vector{};
+  GNN_INLINE static void pad(A* row, int columns) {
+    if (columns % kLanes) reinterpret_cast<Vector*>(row)[columns / kLanes] = Vector{};
   }
 };
 
@@ -102,13 +118,6 @@ void multiply_tile(LeftFactor<A> a, Matrix<A> b, Matrix<A> c, int depth, Matrix<
       reinterpret_cast<Vector*>(c.row(i))[v] = sums[i][v];
     }
   }
-}
-
-// Calls body with `count`, which is at most kMost, as a compile-time constant.
-template <int kMost, class Body>
-GNN_INLINE void with_constant(int count, Body body) {
-  if (count >= kMost) return body(std::integral_constant<int, kMost>{});
-  if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
 // c = start + a @ b, where `start` may be null or c itself, for `rows` rows of `columns` columns,

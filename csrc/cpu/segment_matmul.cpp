@@ -41,7 +41,7 @@ int part_count(const MatmulProblem& p, TileGrid grid, const Context& context) {
 
 // Some rows and columns of an operand.
 struct Window {
-  const IndexedRows& of;
+  IndexedRows of;
   int first, rows, column, columns;
 
   // Null unless the product can use the operand's own memory. Narrow rows do so little arithmetic
@@ -58,8 +58,17 @@ struct Window {
   template <class T, class A>
   Matrix<A> read(Block<A>& block) const {
     if (const Matrix<A> own = in_place<T, A>(); own.data) return own;
-    block.pack(rows, columns, [&](int i) { return of.at<T>(first + i, column); });
+    block.pack(rows, columns, [*this](int i) { return of.at<T>(first + i, column); });
     return block.with_width(columns);
+  }
+
+  template <class T, class A>
+  void write(Matrix<A> from) const {
+    with_columns(columns, [*this, from](auto count) {
+      for (int i = 0; i < rows; ++i) {
+        if (T* to = of.at<T>(first + i, column)) convert(from.row(i), count, to);
+      }
+    });
   }
 };
 
@@ -81,7 +90,8 @@ void product_tile(const MatmulProblem& p, TileGrid::Tile tile, int parts, Scratc
   for (TileWalk<false> walk(p.segments, first, last); !walk.done();
        walk.advance(p.segments, kRows)) {
     const int t = walk.segment, rows = walk.rows(kRows), y_column = tile.head * p.n + n0;
-    const Matrix<A> own = Window{p.y, walk.row, rows, y_column, n}.in_place<T, A>();
+    const Window y{p.y, walk.row, rows, y_column, n};
+    const Matrix<A> own = y.in_place<T, A>();
     const Matrix<A> sums = own.data ? own : scratch.sums.with_width(n);
     const int depth = p.segments.typed(t) ? p.k : 0;
     const Matrix<A> start{p.bias && p.segments.typed(t) ? bias : nullptr, 0};
@@ -102,9 +112,7 @@ void product_tile(const MatmulProblem& p, TileGrid::Tile tile, int parts, Scratc
       }
       multiply<A>({x.data, x.pitch, 1}, weight, sums, rows, n, k, k0 > 0 ? sums : start);
     }
-    for (int i = 0; i < rows && !own.data; ++i) {
-      if (T* to = p.y.at<T>(walk.row + i, y_column)) convert(sums.row(i), n, to);
-    }
+    if (!own.data) y.write<T>(sums);
   }
 }
 
@@ -132,7 +140,9 @@ void gradient_tile(const MatmulProblem& p, TileGrid::Tile tile, Cut first, Cut l
     if (p.bias && k0 == 0) {
       // Summing each block apart keeps a long segment's rounding error small.
       fill(block_bias, n, A(0));
-      for (int i = 0; i < rows; ++i) add_row(y.row(i), n, block_bias);
+      with_columns(n, [&](auto count) {
+        for (int i = 0; i < rows; ++i) add_row(y.row(i), count, block_bias);
+      });
       add_row(block_bias, n, bias);
     }
 
