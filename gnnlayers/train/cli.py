@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -91,8 +92,10 @@ def run(args: list[str]) -> dict[str, float]:
     return cli.metrics
 
 
-def _is_one_device(devices: list[int] | str | int) -> bool:
-    """Lightning takes a number of devices, or their indices, as in [1] and "1,"."""
+def _is_one_device(devices: list[int] | str | int, accelerator: Any) -> bool:
+    """Lightning takes a number of devices, their indices, as in [1] and "1,", or all of them."""
+    if devices in ("auto", -1, "-1"):
+        return accelerator == "cpu" or torch.accelerator.device_count() <= 1
     if isinstance(devices, str) and "," in devices:
         return len(devices.replace(",", " ").split()) == 1
     return len(devices) == 1 if isinstance(devices, list) else devices in (1, "1")
@@ -163,7 +166,7 @@ class _CommandLine(LightningCLI):
             self._loaded = None if config.ckpt_path is None else read_checkpoint(config.ckpt_path)
         # A heterogeneous network's last layer has parameters that no loss reaches.
         trainer = config.trainer
-        several = not _is_one_device(trainer.devices) or trainer.num_nodes > 1
+        several = not _is_one_device(trainer.devices, trainer.accelerator) or trainer.num_nodes > 1
         if trainer.strategy == "ddp" or (trainer.strategy == "auto" and several):
             trainer.strategy = "ddp_find_unused_parameters_true"
         if config.get("trainer.logger.init_args.save_dir") == _RUNS:

@@ -155,7 +155,11 @@ def test_errors(args, message, capsys):
 
 @pytest.mark.parametrize(
     ("devices", "distributed"),
-    [("1", False), ("[1]", False), ("1,", False), ("2", True), ("[0,1]", True), ("0,1", True)],
+    [
+        *[(devices, False) for devices in ("1", "[1]", "1,")],
+        *[(devices, True) for devices in ("2", "[0,1]", "0,1")],
+        *[(devices, torch.accelerator.device_count() > 1) for devices in ("auto", "-1")],
+    ],
 )
 def test_one_chosen_device_is_no_distributed_run(command, monkeypatch, devices, distributed):
     def stop(cli):
