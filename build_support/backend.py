@@ -20,8 +20,9 @@ _CUDA = 13, 0
 _NEW_GLIBC, _CUDA_FOR_NEW_GLIBC = (2, 42), (13, 2)
 _PACKAGES = "cuda-nvcc", "cuda-runtime", "cuda-cccl", "cuda-crt", "nvvm"
 _LOSSES = {
-    "CUDA": "a GPU will run PyG's own code. It needs nvcc 12.0 or later.",
-    "CPU": "all will work, but at PyG's speed. It needs GCC or Clang, and Python's headers.",
+    "GNNLAYERS_CUDA": "a GPU will run PyG's own code. It needs nvcc 12.0 or later.",
+    "GNNLAYERS_CPU": "all will work, but at PyG's speed. "
+    "It needs GCC or Clang, and Python's headers.",
 }
 
 
@@ -48,7 +49,7 @@ def _has_new_glibc() -> bool:
 
 def _setting(name: str) -> str:
     """ON, OFF or AUTO."""
-    value = os.environ.get(name, "AUTO").upper()
+    value = os.environ.get(name, "").upper() or "AUTO"
     return "OFF" if value in ("OFF", "0", "FALSE", "NO") else value if value == "AUTO" else "ON"
 
 
@@ -81,9 +82,11 @@ def _as_much_as_builds(hook: Callable[..., str]) -> Callable[..., str]:
     ) -> str:
         _say("compiling the kernels, which takes a few minutes")
         with tempfile.TemporaryDirectory() as folder:  # in which the attempts share their work
-            settings = {"build-dir": folder, **(config_settings or {})}
-            for kind, loss in _LOSSES.items():
-                name = f"GNNLAYERS_{kind}"
+            # CMake would take an empty variable for OFF.
+            chosen = {f"cmake.define.{name}": _setting(name) for name in _LOSSES}
+            settings = {"build-dir": folder, **chosen, **(config_settings or {})}
+            for name, loss in _LOSSES.items():
+                kind = name.removeprefix("GNNLAYERS_")
                 if _setting(name) == "ON":
                     break
                 if _setting(name) == "AUTO":

@@ -26,6 +26,7 @@ def backend(monkeypatch):
         ("AUTO", (13, 0), True, False),
         ("AUTO", (12, 8), False, False),
         ("AUTO", None, False, False),
+        ("", None, False, False),
         ("ON", None, False, True),
         ("OFF", (13, 0), False, False),
     ],
@@ -61,11 +62,12 @@ def test_a_module_that_fails_is_left_out_unless_it_was_asked_for(
     broken, asked, built, backend, monkeypatch, capsys
 ):
     def hook(_, settings, __):
-        kinds = [k for k in ("CPU", "CUDA") if f"cmake.define.GNNLAYERS_{k}" not in settings]
+        kinds = [k for k in ("CPU", "CUDA") if settings[f"cmake.define.GNNLAYERS_{k}"] != "OFF"]
         if broken in kinds:
             raise SystemExit(1)
         return " ".join(kinds)
 
+    monkeypatch.setenv("GNNLAYERS_CPU", "")  # which is as if it were not set
     if asked is not None:
         monkeypatch.setenv(f"GNNLAYERS_{asked}", "ON")
     if built is None:
