@@ -12,8 +12,9 @@ function(set_flags name)
   set(${name} ${ARGN} PARENT_SCOPE)
 endfunction()
 
-pybind11_add_module(_cpu csrc/binding/cpu.cpp csrc/cpu/build_csr.cpp csrc/cpu/host.cpp
-                    csrc/cpu/indices.cpp csrc/cpu/isa.cpp csrc/cpu/parallel.cpp)
+pybind11_add_module(_cpu csrc/binding/cpu.cpp csrc/binding/edge_program.cpp
+                    csrc/cpu/build_csr.cpp csrc/cpu/host.cpp csrc/cpu/indices.cpp csrc/cpu/isa.cpp
+                    csrc/cpu/parallel.cpp)
 find_package(Threads REQUIRED)
 set_flags(common_flags -fopenmp-simd -Wall)
 if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
@@ -25,7 +26,7 @@ install(TARGETS _cpu DESTINATION gnnlayers/_backend)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT csrc/cpu/attention.cpp csrc/cpu/sddmm.cpp csrc/cpu/segment_matmul.cpp
-              csrc/cpu/norm.cpp csrc/cpu/spmm.cpp csrc/cpu/rspmm.cpp)
+              csrc/cpu/norm.cpp csrc/cpu/spmm.cpp csrc/cpu/rspmm.cpp csrc/cpu/edge_program.cpp)
   target_compile_definitions(${name} PRIVATE GNN_ISA=${name})
   # Without trapping math, loops that select between two values vectorize.
   set_flags(flags -ffp-contract=fast -fno-trapping-math ${ARGN})
@@ -36,6 +37,9 @@ endfunction()
 # Its passes have to round a message alike, to find the ties.
 set_flags(exact_flags -ffp-contract=off -fno-math-errno)
 set_source_files_properties(csrc/cpu/rspmm.cpp PROPERTIES COMPILE_OPTIONS "${exact_flags}")
+# Or a square root would not vectorize.
+set_flags(root_flags -fno-math-errno)
+set_source_files_properties(csrc/cpu/edge_program.cpp PROPERTIES COMPILE_OPTIONS "${root_flags}")
 
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 add_instruction_set(baseline)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the CPU kernels' tests under AddressSanitizer and UBSan, for each instruction set.
 #
-#   scripts/check_memory.sh [pytest's arguments]     by default, those of the primitives, ops and graph
+#   scripts/check_memory.sh [pytest's arguments]     by default, those of the kernels' callers
 #
 # It needs GCC and the environment that `make install` sets up, which it leaves as it is.
 # INSTRUCTION_SETS names those to run; one that the processor lacks runs the next lower one.
@@ -33,7 +33,7 @@ core.on(keys).sort(keys, 8, torch.empty_like(keys), torch.empty(100, dtype=torch
 ' 2>&1 || true)
 grep -q heap-buffer-overflow <<<"$planted" || { echo "a planted fault went unseen: $planted" && false; }
 
-[ $# -gt 0 ] || set -- tests/primitives tests/ops tests/graph
+[ $# -gt 0 ] || set -- tests/primitives tests/ops tests/graph tests/compiler
 for name in ${INSTRUCTION_SETS:-avx512 avx2 baseline}; do
   echo "== $name"
   # A report goes to the process's own stderr, which pytest must not hold back.

@@ -17,7 +17,6 @@ NODES, WIDTH = 40, 12
 def _traced_at_any_size(monkeypatch, tmp_path_factory):
     """Also, a kernel that does not compile fails the test, where a user would lose only speed."""
     monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: 0, True: 0})
-    monkeypatch.setattr("gnnlayers._compiler.blocked.ELEMENTS", 1 << 11)
     monkeypatch.setenv("GNNLAYERS_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
     run = codegen.run
 

@@ -5,14 +5,11 @@
 #include <pybind11/eval.h>
 
 #include <optional>
-#include <string_view>
 
 #include "binding/method.h"
 
 namespace gnnlayers {
 namespace {
-
-using Name = std::string_view;
 
 #define GNN_COMBINE_NAME(Functor, name) name,
 
@@ -32,16 +29,6 @@ constexpr int64_t kUnsplit = -1;  // as in build_csr.py
 
 // A tensor without elements has no address, but null means absent.
 const void* const kNoElements = reinterpret_cast<void*>(16);
-
-// The enumerator whose place in `names` has this name.
-template <class Enum, size_t kCount>
-Enum named(py::handle given, const Name (&names)[kCount]) {
-  const auto name = given.cast<Name>();
-  for (size_t i = 0; i < kCount; ++i) {
-    if (names[i] == name) return static_cast<Enum>(i);
-  }
-  throw py::value_error("gnnlayers: no kernel for '" + std::string(name) + "'");
-}
 
 int32_t* index_at(const py::tuple& indices, int index) { return address<int32_t>(indices[index]); }
 

@@ -1,4 +1,4 @@
-// The exponential of a number that is not positive, as a softmax needs it.
+// The exponential of a number up to 88, which is more than a softmax needs.
 #pragma once
 
 #include "common/base.h"

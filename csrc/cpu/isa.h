@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/kernels.h"
+#include "cpu/edge_program.h"
 
 // Calls X(name, arguments) for each of them.
 #define GNN_VECTORIZED_KERNELS(X) \
@@ -10,6 +11,7 @@
   X(sddmm, SddmmArgs)             \
   X(attention, AttentionArgs)     \
   X(rspmm, RspmmArgs)             \
+  X(edge_program, ProgramArgs)    \
   X(layer_norm, NormArgs)         \
   X(segment_matmul, MatmulArgs)   \
   X(weight_gradient, MatmulArgs)

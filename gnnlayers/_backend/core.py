@@ -42,12 +42,6 @@ def empty_like(tensor: Tensor) -> Tensor:
     return empty(tensor, *tensor.shape)
 
 
-def add_rows(out: Tensor, index: Tensor, terms: Tensor) -> None:
-    """A CPU's `index_add_` along the first axis, without its sort. `out` is contiguous, and of
-    float32 or float64 like the terms; `index` is int64."""
-    module_for("cpu").add_rows(out, index.contiguous(), terms.contiguous(), torch.get_num_threads())
-
-
 def release_freed_memory(device: torch.device) -> None:
     """Call after dropping large tensors for good. A GPU's go back to torch's allocator."""
     if device.type == "cpu" and device in SERVED:

@@ -1,7 +1,4 @@
-"""Runs a program on a GPU: writes its functor for csrc/cuda/edge_program.cuh, and launches that.
-
-It takes one pass over the edges for each role that an output is reduced onto.
-"""
+"""Runs a program on a GPU: writes its functor for csrc/cuda/edge_program.cuh, and launches that."""
 
 import functools
 import math
@@ -13,7 +10,7 @@ from torch import Tensor
 
 from gnnlayers._compiler import nvrtc
 from gnnlayers._compiler.formula import CUDA_TYPES, in_cuda, inputs
-from gnnlayers._compiler.program import SHARED, Output, from_text
+from gnnlayers._compiler.program import SHARED, Output, from_text, passes
 from gnnlayers.graph import CSR, EDGE, SOURCE, TARGET, work_length
 
 _MERGES = {
@@ -211,9 +208,11 @@ class Kind(NamedTuple):
         return Kind(tensor.dtype, _has_inner(tensor), min(16 * tensor.nbytes // cache_bytes, 16))
 
 
-class Pass(NamedTuple):
+class Kernel(NamedTuple):
+    """Of one pass."""
+
     onto: int
-    numbers: list[int]  # of its outputs
+    numbers: tuple[int, ...]  # of its outputs
     reads: tuple[Read, ...]
     lanes: Lanes
     source: str
@@ -222,14 +221,9 @@ class Pass(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def passes(text: str, kinds: tuple[Kind, ...], shape: tuple[int, ...]) -> list[Pass]:
+def kernels(text: str, kinds: tuple[Kind, ...], shape: tuple[int, ...]) -> list[Kernel]:
     program, found = from_text(text), []
-    stored = [k for k, output in enumerate(program.outputs) if output.onto == EDGE]
-    for onto in sorted({output.onto for output in program.outputs} - {EDGE}) or [TARGET]:
-        reduced = [k for k, output in enumerate(program.outputs) if output.onto == onto]
-        numbers, stored = reduced + stored, []
-        outputs = tuple(program.outputs[k] for k in numbers)
-        by = [{onto: TARGET, TARGET: onto}.get(role, role) for role in program.by]
+    for onto, by, numbers, outputs in passes(text):
         used = inputs(output.formula for output in outputs)
         reads = tuple(Read(k, by[k], kinds[k].dtype, kinds[k].has_inner) for k in used)
         gathered = sum(kinds[r.number].sixteenths for r in reads if SOURCE <= r.by < SHARED)
@@ -240,7 +234,8 @@ def passes(text: str, kinds: tuple[Kind, ...], shape: tuple[int, ...]) -> list[P
             raise nvrtc.CompileError("its rows are too wide")
         source = source_of(reads, outputs, lanes, program.dtype)
         summed = [k for k in numbers if program.outputs[k].reduce == "inner"]
-        found.append(Pass(onto, numbers, reads, lanes, source, len(reduced), summed))
+        reduced = sum(output.onto != EDGE for output in outputs)
+        found.append(Kernel(onto, numbers, reads, lanes, source, reduced, summed))
     return found
 
 
@@ -267,7 +262,7 @@ def run(
     like, dtype = outs[0], from_text(text).dtype
     operands, device = [*map(_readable, operands)], like.get_device()
     kinds = tuple([Kind.of(operand, _cache_bytes(device)) for operand in operands])
-    for onto, numbers, reads, lanes, source, reduced, summed in passes(text, kinds, (*shape,)):
+    for onto, numbers, reads, lanes, source, reduced, summed in kernels(text, kinds, (*shape,)):
         (chunks, blocks, words), tiles = _graph_words(adj.by(onto)), lanes.tiles
         columns = reduced * (tiles << lanes.bits) * lanes.width
         partials = like.new_empty(2 * blocks * columns, dtype=dtype)

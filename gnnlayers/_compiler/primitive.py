@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gnnlayers._backend import ByName, Needs, Primitive, cast, core, primitive, wants_gradient
-from gnnlayers._compiler import blocked, codegen
+from gnnlayers._compiler import codegen, interpreter
 from gnnlayers._compiler import program as programs
 from gnnlayers._compiler.formula import evaluate, steps
 from gnnlayers._compiler.nvrtc import CompileError
@@ -40,7 +40,7 @@ class EdgeProgram(Primitive):
         return outs
 
     def kernel(self) -> list[Tensor]:
-        outs, backend = self.allocate(), codegen if self.operands[0].is_cuda else blocked
+        outs, backend = self.allocate(), codegen if self.operands[0].is_cuda else interpreter
         try:
             backend.run(self.program, self.adj, self.operands, self.shape, outs)
         except CompileError as error:
@@ -112,9 +112,8 @@ class EdgeProgram(Primitive):
 
 
 def run(adj: CSR, operands: list[Tensor], text: str, shape: Sequence[int]) -> Sequence[Tensor]:
-    if operands[0].is_cuda:  # a CPU takes the edges as they come
-        program = from_text(text)
-        roles = [output.onto for output in program.outputs]
-        roles += [by for by, each in zip(program.by, operands, strict=True) if wants_gradient(each)]
-        adj.prepare(TARGET, *[role for role in roles if role != SHARED])
+    program = from_text(text)
+    roles = [output.onto for output in program.outputs]
+    roles += [by for by, each in zip(program.by, operands, strict=True) if wants_gradient(each)]
+    adj.prepare(TARGET, *[role for role in roles if role != SHARED])
     return EdgeProgram.of(adj, operands, text, shape).run()

@@ -73,6 +73,28 @@ def from_text(text: str) -> Program:
     return Program(tuple(by), tuple(found), dtype_of(dtype))
 
 
+class Pass(NamedTuple):
+    """Over the edges in the order of `adj.by(onto)`."""
+
+    onto: int
+    by: tuple[int, ...]  # the operands' roles in that CSR, so TARGET is the pass's own row
+    numbers: tuple[int, ...]  # of its outputs, the reduced ones first
+    outputs: tuple[Output, ...]
+
+
+@functools.lru_cache(1024)
+def passes(text: str) -> list[Pass]:
+    """One for each role that an output is reduced onto. The first also stores the edges' own."""
+    program, found = from_text(text), []
+    stored = [k for k, output in enumerate(program.outputs) if output.onto == EDGE]
+    for onto in sorted({output.onto for output in program.outputs} - {EDGE}) or [TARGET]:
+        reduced = [k for k, output in enumerate(program.outputs) if output.onto == onto]
+        numbers, stored = (*reduced, *stored), []
+        by = tuple({onto: TARGET, TARGET: onto}.get(role, role) for role in program.by)
+        found.append(Pass(onto, by, numbers, tuple(program.outputs[k] for k in numbers)))
+    return found
+
+
 class Derived(NamedTuple):
     """A program whose operands are picked from a longer list."""
 

@@ -31,23 +31,26 @@ from gnnlayers.nn._pyg import DRIVERS, HOOKS, REDUCE_OF, fuse_conversion
 
 # Edges times channels, by whether they are on a GPU. On fewer, the trace's Python costs more than
 # the kernels save. A replay runs none of it.
-LEAST_ELEMENTS = {False: 1 << 23, True: 1 << 26}
+LEAST_ELEMENTS = {False: 1 << 21, True: 1 << 26}
 # On a GPU, torch gathers a row of whole 16-byte words with a block of its own, however narrow it
 # is. That takes as long as so many more channels.
 _BLOCK_COST = 48
 # The share of `LEAST_ELEMENTS` from which on an input's linear maps are taken over.
-_DENSE_SHARE = {False: 1 / 16, True: 1 / 4}
+_DENSE_SHARE = 1 / 4
 
 
 def _is_small(edge_index: Tensor, values: Iterable[Any]) -> bool:
     """By what PyG spends on an edge with the widest of these rows, in channels of float32."""
     with modes.without_torch_function():  # `TallOps` would be asked for each attribute
-        shape, on_gpu, most = edge_index.shape, edge_index.is_cuda, 1
+        shape, on_gpu, most = edge_index.shape, edge_index.is_cuda, 1 / 4
         for value in values:
             for rows in value if issubclass(type(value), (tuple, list)) else (value,):
                 if isinstance(rows, Tensor) and rows.is_floating_point():
                     size = (width := math.prod(rows.shape[1:])) * rows.itemsize
-                    cost = width + _BLOCK_COST * (size % 16 == 0) if on_gpu else size // 4
+                    if on_gpu:
+                        cost: float = width + _BLOCK_COST * (size % 16 == 0)
+                    else:  # on the narrowest rows, sorting the edges takes most of the gain
+                        cost = size / (4 if width > 3 else 16)
                     most = cost if cost > most else most
     return bool(shape) and shape[-1] * most < LEAST_ELEMENTS[on_gpu]
 
@@ -77,10 +80,10 @@ def _has_large(values: Sequence[Any]) -> bool:
     """Whether our product of one's rows would save more than the Python of the call costs."""
     for value in values:
         if isinstance(value, Tensor):
-            share = _DENSE_SHARE[on_gpu := value.is_cuda]
-            if (count := value.numel()) >= share * LEAST_ELEMENTS[on_gpu] and is_tall(value):
+            count, least = value.numel(), LEAST_ELEMENTS[value.is_cuda]
+            if count >= _DENSE_SHARE * least and is_tall(value):
                 # With few edges too a GPU waits for the host, which would watch all of PyG's ops.
-                waits = on_gpu and count < LEAST_ELEMENTS[on_gpu] and _has_small_graph(values)
+                waits = value.is_cuda and count < least and _has_small_graph(values)
                 if not waits:
                     return True
     return False

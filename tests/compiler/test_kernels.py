@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gnnlayers
-from gnnlayers._compiler import blocked, codegen, nvrtc
+from gnnlayers._compiler import codegen, interpreter, nvrtc
 from gnnlayers._compiler.formula import FUNCTIONS, call, input_of, number
 from gnnlayers._compiler.program import SHARED, Output, Program, to_text
 from gnnlayers.graph import EDGE, RELATION, SOURCE, TARGET
@@ -27,9 +27,9 @@ def folder(monkeypatch, tmp_path, _traced_at_any_size):
     return tmp_path / "cache"
 
 
-def passes_of(text, operands, shape):
+def kernels_of(text, operands, shape):
     kinds = tuple(codegen.Kind.of(operand, 1 << 25) for operand in operands)
-    return codegen.passes(text, kinds, tuple(shape))
+    return codegen.kernels(text, kinds, tuple(shape))
 
 
 @pytest.mark.parametrize(("shape", "architecture"), [((3, 20), 75), ((1, 131), 90)])
@@ -46,7 +46,7 @@ def test_every_function_role_and_type_compiles(shape, architecture, dtype):
         formula = call(name, formula, *[input_of(1)] * (arity - 1))
     ends = (SOURCE, "sum", dtype), (SOURCE, "max", wide), (EDGE, "", dtype), (EDGE, "inner", wide)
     text = to_text(Program(roles, tuple(Output(formula, *end) for end in ends), wide))
-    (only,) = passes_of(text, operands, shape)
+    (only,) = kernels_of(text, operands, shape)
     assert nvrtc.binary(only.source, architecture).startswith(ELF)
 
 
@@ -59,13 +59,13 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_the_ptx_of_the_newest_that_it_does(
 
 
 def test_a_layers_forward_and_backward_compile(monkeypatch):
-    sources, run = set(), blocked.run
+    sources, run = set(), interpreter.run
 
     def also_compile(text, adj, operands, shape, outs):
-        sources.update(each.source for each in passes_of(text, operands, shape))
+        sources.update(each.source for each in kernels_of(text, operands, shape))
         run(text, adj, operands, shape, outs)
 
-    monkeypatch.setattr(blocked, "run", also_compile)
+    monkeypatch.setattr(interpreter, "run", also_compile)
     layer = Layer(lambda s, i, j, e, _: (i + j * s.gain).tanh() * e[:, :1], "max")
     results(gnnlayers.accelerate(layer), arguments("cpu"))
     assert len(sources) == 4  # forward, the ties, and a pass for each end
@@ -108,7 +108,7 @@ def test_a_failure_to_compile_changes_no_result(monkeypatch, device):
         nvrtc.binary("no CUDA", 80)
 
     stock = Layer(lambda s, i, j, e, _: (i + j * s.gain).tanh() * e, ["max", "sum"]).to(device)
-    monkeypatch.setattr(blocked, "run", fail)
+    monkeypatch.setattr(interpreter, "run", fail)
     monkeypatch.setattr(codegen, "run", fail)
     given = arguments(device)
     torch.testing.assert_close(

@@ -274,6 +274,13 @@ def test_real_messages_skip_the_aggregations_module_unless_it_can_tell(device, m
     assert layer(*given) is seen[0]
 
 
+def test_a_cpu_counts_the_narrowest_rows_a_quarter(monkeypatch):
+    monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: 300})
+    layer, x = gnnlayers.accelerate(Difference()), torch.randn(NODES, 4)
+    for width, edges, is_fused in (4, 75, True), (3, 399, False), (3, 400, True):
+        assert bool(rungs_of(layer, x[:, :width], torch.randint(NODES, (2, edges)))) == is_fused
+
+
 def test_a_small_graph_is_left_to_pyg(monkeypatch):
     monkeypatch.undo()
     assert not rungs_of(gnnlayers.accelerate(Layer(gated)), *arguments("cpu"))

@@ -46,7 +46,7 @@ def test_a_linear_map_is_left_to_torch_where_ours_would_not_pay(
     device, monkeypatch, least, is_ours
 ):
     monkeypatch.setattr("gnnlayers.nn._propagate.LEAST_ELEMENTS", {False: least, True: least})
-    monkeypatch.setattr("gnnlayers.nn._propagate._DENSE_SHARE", {False: 1, True: 1})
+    monkeypatch.setattr("gnnlayers.nn._propagate._DENSE_SHARE", 1)
     layer = gnnlayers.accelerate(pyg.GraphConv(16, 16).to(device))
     x = torch.randn(1 << 14, 16, device=device)
     with native_calls() as calls:
