@@ -26,30 +26,34 @@ _METRICS = {
     "smsp__issue_active.avg.pct_of_peak_sustained_elapsed": "issuing",
 }
 _SECTOR_BYTES = 32
-_SEPARATOR = "spin_kernel"  # what `torch.cuda._sleep` launches
+# What `torch.cuda._sleep` launches. A case begins with one for each step that it takes in a call.
+_SEPARATOR = "spin_kernel"
 
 
 def _profile(cases: list[Case]) -> None:
     for case in cases:
         torch.manual_seed(0)
         torch.set_float32_matmul_precision("high" if case.tf32 else "highest")
-        step = case.build(torch.device("cuda")).steps[OURS]
+        contest = case.build(torch.device("cuda"))
+        step = contest.steps[OURS]
         for _ in range(2):
             step()
         torch.cuda.synchronize()
         with torch.cuda.profiler.profile():
-            torch.cuda._sleep(1)
+            for _ in range(contest.steps_in_call):
+                torch.cuda._sleep(1)
             step()
             torch.cuda.synchronize()
 
 
 def _summary(kernels: dict[str, Counter[str]]) -> dict[str, Any]:
-    """Of all launches, and of the kernel that takes longest in all."""
+    """Of a step's launches, and of the kernel that takes longest in all."""
+    steps = kernels.pop(_SEPARATOR)["launches"]
 
     def rates(sums: Counter[str]) -> dict[str, float]:
         return {
-            "ms": sums["ns"] / 1e6,
-            "launches": sums["launches"],
+            "ms": sums["ns"] / 1e6 / steps,
+            "launches": sums["launches"] / steps,
             "memory_tb_s": sums["memory_bytes"] / sums["ns"] / 1e3,
             "l2_tb_s": _SECTOR_BYTES * sums["l2_sectors"] / sums["ns"] / 1e3,
             "issuing": sums["issuing"] / sums["ns"] / 100,
@@ -69,11 +73,10 @@ def summaries(lines: Iterable[str]) -> list[dict[str, Any]]:
         values[_METRICS[row["Metric Name"]]] = float(row["Metric Value"].replace(",", ""))
     cases: list[dict[str, Counter[str]]] = []
     for (_, name), values in launches.items():
-        if name == _SEPARATOR:
+        if name == _SEPARATOR and (not cases or len(cases[-1]) > 1):
             cases.append({})
-        else:
-            values["issuing"] *= values["ns"]
-            cases[-1].setdefault(name, Counter()).update(values)
+        values["issuing"] *= values["ns"]
+        cases[-1].setdefault(name, Counter()).update(values)
     return [*map(_summary, cases)]
 
 

@@ -1,4 +1,4 @@
-"""What tuning aims at: times on an H100, and on a CPU speed-ups over a peer in the same run."""
+"""What tuning aims at: times on an H100, or speed-ups over a peer in the same run."""
 
 from typing import Any
 
@@ -79,6 +79,18 @@ _H100_MS = {
     "GINE 1024, a batch": 1.8,
     "VirtualNode 128, a batch": 1.0,
     "Gated 128, a batch": 1.4,
+    "NeighborLoader products 1024 seeds": 1.2,
+}
+
+_H100_SPEED_UPS = {
+    "DenseReadout 128, a batch": ("PyG", 1.5),
+    "GAT on cora, a batch": ("PyG", 15),
+    "HeteroConv of SAGE, small schema, accelerated": ("PyG", 3.5),
+    "HeteroConv of SAGE, medium schema, accelerated": ("PyG", 10),
+    "HeteroConv of SAGE, large schema, accelerated": ("PyG", 20),
+    "HeteroConv of GAT, small schema, accelerated": ("PyG", 6),
+    "HeteroConv of GAT, medium schema, accelerated": ("PyG", 13),
+    "HeteroConv of GAT, large schema, accelerated": ("PyG", 25),
 }
 
 _CPU_SPEED_UPS = {
@@ -97,8 +109,11 @@ _CPU_SPEED_UPS = {
 
 def goal_ms(case: dict[str, Any], kind: str, device_name: str) -> float | None:
     """Of a measured case; None if it has no goal on this device, or its peer did not run."""
-    if kind == "cuda":
-        return _H100_MS.get(case["case"]) if "H100" in device_name else None
-    peer, speed_up = _CPU_SPEED_UPS.get(case["case"], ("", 1))
+    if kind == "cuda" and "H100" not in device_name:
+        return None
+    if kind == "cuda" and case["case"] in _H100_MS:
+        return _H100_MS[case["case"]]
+    speed_ups = _H100_SPEED_UPS if kind == "cuda" else _CPU_SPEED_UPS
+    peer, speed_up = speed_ups.get(case["case"], ("", 1))
     theirs = case["results"].get(peer, {}).get("ms")
     return None if theirs is None else theirs / speed_up

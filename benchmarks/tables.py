@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.epochs.scores import ALONE, best_peer, mean_speed_up, speed_up
-from benchmarks.goals import NEAR, goal_ms
+from benchmarks.goals import NEAR
 from benchmarks.harness import OURS
 from benchmarks.timing import rounded
 
@@ -130,6 +130,13 @@ def _epoch_times(name: str) -> str:
     return _table(["Model", *models[0]["results"]], rows)
 
 
+def _with_goals(machine: str) -> dict[str, Case]:
+    """By their names, from all runs whose files begin with that machine's."""
+    reports = [load(path.stem) for path in sorted(RESULTS.glob(f"{machine}*.json"))]
+    cases = [case for report in reports for case in report.get("cases", ())]
+    return {case["case"]: case for case in cases if case.get("goal_ms")}
+
+
 def _machine(name: str) -> str:
     report = load(name)
     rates = dict(report["ceilings"])
@@ -137,12 +144,12 @@ def _machine(name: str) -> str:
     products = ", ".join(
         f"{rounded(rate / 1e12)} TFLOP/s in {kind}" for kind, rate in rates.items()
     )
-    gaps = [c["results"][OURS]["ms"] / c["goal_ms"] for c in report["cases"] if c["goal_ms"]]
+    gaps = [c["results"][OURS]["ms"] / c["goal_ms"] for c in _with_goals(name).values()]
     return (
         f"{report['device']}, torch {report['torch']}, PyG {report['torch-geometric']}.\n"
         f"There, {copy}, and a dense product runs at {products}.\n"
-        f"{sum(gap <= NEAR for gap in gaps)} of the {len(gaps)} cases that have a goal are within "
-        f"{NEAR - 1:.0%} of it."
+        f"{sum(gap <= NEAR for gap in gaps)} of the {len(gaps)} cases on this page that have a "
+        f"goal are within {NEAR - 1:.0%} of it."
     )
 
 
@@ -243,13 +250,16 @@ def _convs(name: str) -> str:
 
 
 def _counters(name: str) -> str:
-    report = load(name)
+    """Of the cases that miss their goal."""
+    timed = _with_goals(name.removesuffix("-counters"))
+    ms = {title: case["results"][OURS]["ms"] for title, case in timed.items()}
 
     def row(case: Case) -> list[str]:
-        longest = case["longest"]
+        title, longest = case["case"], case["longest"]
         return [
-            case["case"].removesuffix(", accelerated"),
-            rounded(goal_ms(case, "cuda", report["device"])),
+            title.removesuffix(", accelerated"),
+            rounded(ms[title]),
+            rounded(timed[title]["goal_ms"]),
             rounded(case["ms"]),
             f"{case['launches']:.0f}",
             f"`{longest['name']}`, {longest['ms'] / case['ms']:.0%}",
@@ -259,7 +269,8 @@ def _counters(name: str) -> str:
         ]
 
     header = "Goal", "GPU busy", "Launches", "Longest kernel", "Memory, TB/s", "L2, TB/s", "Issuing"
-    return _table(["Case", *header], map(row, report["cases"]))
+    short = [c for c in load(name)["cases"] if ms[c["case"]] > NEAR * timed[c["case"]]["goal_ms"]]
+    return _table(["Case", "Time", *header], map(row, short))
 
 
 def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:

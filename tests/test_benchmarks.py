@@ -94,7 +94,8 @@ def test_counters_are_added_up_by_case_and_kernel(monkeypatch):
         ("merge", 2000, 0, 0, 1),
         ("chunks", 3000, 2_000_000, 375_000, 20),
         ("spin_kernel", 9, 0, 0, 0),
-        ("merge", 500, 0, 0, 1),
+        ("spin_kernel", 9, 0, 0, 0),
+        *[("merge", 500, 0, 0, 1)] * 2,
     ]
     lines = ["==PROF== Connected", '"ID","Kernel Name","Metric Name","Metric Value"']
     for number, (name, *values) in enumerate(launches):
