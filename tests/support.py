@@ -130,10 +130,12 @@ def peak_bytes(function, device):
     """The most memory that `function` adds at any time, inside ops too. Nothing traces it."""
     if device == "cuda":
         counts = "requested_bytes.all.current", "requested_bytes.all.peak"
-        function()  # cuBLAS then has its workspace
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()[counts[0]]
-        function()
+        # Autograd's own thread could still hold the first call's tensors when the count begins.
+        with torch.autograd.set_multithreading_enabled(False):
+            function()  # cuBLAS then has its workspace
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_stats()[counts[0]]
+            function()
         return torch.cuda.memory_stats()[counts[1]] - before
     function()  # the graph is then sorted
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
