@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.epochs.scores import ALONE, best_peer, mean_speed_up, speed_up
-from benchmarks.goals import NEAR
+from benchmarks.goals import NEAR, goal_ms
 from benchmarks.harness import OURS
 from benchmarks.timing import rounded
 
@@ -132,9 +132,12 @@ def _epoch_times(name: str) -> str:
 
 def _with_goals(machine: str) -> dict[str, Case]:
     """By their names, from all runs whose files begin with that machine's."""
-    reports = [load(path.stem) for path in sorted(RESULTS.glob(f"{machine}*.json"))]
-    cases = [case for report in reports for case in report.get("cases", ())]
-    return {case["case"]: case for case in cases if case.get("goal_ms")}
+    kind, found = "cpu" if machine == "cpu" else "cuda", {}
+    for report in (load(path.stem) for path in sorted(RESULTS.glob(f"{machine}*.json"))):
+        for case in report.get("cases", ()):
+            if "results" in case and (goal := goal_ms(case, kind, report["device"])):
+                found[case["case"]] = case | {"goal_ms": goal}
+    return found
 
 
 def _machine(name: str) -> str:
