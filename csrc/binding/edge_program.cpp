@@ -38,10 +38,7 @@ Instruction instruction_of(py::handle given) {
 
 void call_edge_program(Call& call, py::handle arrays, py::handle code, int outer, int inner,
                        py::list inputs, py::list outs) {
-  if (int64_t{outer} * inner > kMostColumns) {
-    throw py::value_error("gnnlayers takes at most 2^28 elements in a row, got " +
-                          std::to_string(int64_t{outer} * inner));
-  }
+  check_columns(int64_t{outer} * inner);
   const py::tuple indices = GNN_FIELD(arrays, "indices");
   const py::object rowptr = GNN_FIELD(arrays, "rowptr"), edges = indices[0], keys = indices[1];
   const Csr csr{address<int32_t>(rowptr), nullptr, length(rowptr) - 1, length(keys)};

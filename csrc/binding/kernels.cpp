@@ -91,10 +91,7 @@ struct Reader {
     const Axes size{py::tuple(py::reinterpret_borrow<py::object>(shape))};
     const int outer = size.count() == 2 ? checked_count(size[0]) : 1,
               inner = checked_count(size[-1]);
-    if (int64_t{outer} * inner > kMostColumns) {
-      throw py::value_error("gnnlayers takes at most 2^28 elements in a row, got " +
-                            std::to_string(int64_t{outer} * inner));
-    }
+    check_columns(int64_t{outer} * inner);
     const BackwardMask masking{message(GNN_FIELD(backward, "message")),
                                rows(GNN_FIELD(backward, "extreme")),
                                named<Derivative>(GNN_FIELD(backward, "derivative"), kDerivatives)};

@@ -28,6 +28,12 @@ inline int checked_count(int64_t count) {
                         " rows or edges, got " + std::to_string(count));
 }
 
+inline void check_columns(int64_t count) {
+  if (count <= kMostColumns) return;
+  throw py::value_error("gnnlayers takes at most 2^28 elements in a row, got " +
+                        std::to_string(count));
+}
+
 inline py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);

@@ -50,13 +50,13 @@ GNN_INLINE float log(float x) {
   const float found =
       n * 0.693147181f + z * polynomial(z * z, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
   const float at_ends = x == 0 ? -INFINITY : x < 0 ? NAN : x;
-  return (x > 0) & (x < INFINITY) ? found : at_ends;
+  return ((x > 0) & (x < INFINITY)) ? found : at_ends;
 }
 
 // The second term gives back what rounding 1 + x took.
 GNN_INLINE float log1p(float x) {
   const float sum = 1 + x, lost = (x - (sum - 1)) / sum;
-  return log(sum) + ((sum > 0) & (sum < INFINITY) ? lost : 0);
+  return log(sum) + (((sum > 0) & (sum < INFINITY)) ? lost : 0);
 }
 
 // Maclaurin's series below 1, and from there on formula 7.1.26 of Abramowitz and Stegun.
