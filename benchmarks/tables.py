@@ -272,8 +272,9 @@ def _counters(name: str) -> str:
         ]
 
     header = "Goal", "GPU busy", "Launches", "Longest kernel", "Memory, TB/s", "L2, TB/s", "Issuing"
-    short = [c for c in load(name)["cases"] if ms[c["case"]] > NEAR * timed[c["case"]]["goal_ms"]]
-    return _table(["Case", "Time", *header], map(row, short))
+    short = {title for title, case in timed.items() if ms[title] > NEAR * case["goal_ms"]}
+    rows = [row(case) for case in load(name)["cases"] if case["case"] in short]
+    return _table(["Case", "Time", *header], rows)
 
 
 def _grid(rows: list[dict[str, Any]], cell: Callable[[list[dict[str, Any]]], str]) -> str:
