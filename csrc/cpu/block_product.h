@@ -21,7 +21,8 @@ GNN_INLINE void with_constant(int count, Body body) {
 template <class Body>
 GNN_INLINE void with_columns(int columns, Body body) {
   constexpr int kFew = 4;
-  0 < columns&& columns <= kFew ? with_constant<kFew>(columns, body) : body(columns);
+  if (columns > 0 && columns <= kFew) return with_constant<kFew>(columns, body);
+  body(columns);
 }
 
 // Accumulators in rows that lie `pitch` apart.

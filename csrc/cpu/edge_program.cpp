@@ -17,7 +17,9 @@ constexpr int kGroup = 16;
 
 template <class To, class From>
 GNN_INLINE void move(const From* from, int64_t stride, int count, To* to) {
-  constexpr bool kConverts = sizeof(From) > 1 && sizeof(From) + sizeof(To) != 10;
+  // `convert` takes no mask, and a half type only beside a float.
+  constexpr bool kConverts = !std::is_same_v<From, uint8_t> && sizeof(From) != 4 * sizeof(To) &&
+                             sizeof(To) != 4 * sizeof(From);
   const auto element = [&](int i) {
     return static_cast<To>(static_cast<Accumulator<From>>(from[i * stride]));
   };
