@@ -45,7 +45,9 @@ def times(
 def in_turn(steps: list[Callable[[], object]], device: torch.device, seconds: float) -> list[float]:
     """Each one's median. They take turns, so that a machine whose speed drifts favors none."""
     rounds: list[list[float]] = []
-    while len(rounds) < 5 or sum(map(sum, rounds)) < 1000 * seconds:
+    # A clock, since a walk over the rounds would leave the first step colder caches.
+    end = time.perf_counter() + seconds
+    while len(rounds) < 5 or time.perf_counter() < end:
         rounds.append([once(step, device) for step in steps])
     return [*map(statistics.median, zip(*rounds, strict=True))]
 
