@@ -173,6 +173,16 @@ int64_t call_build_csr(Call& call, py::list indices, py::list bounds, py::handle
   return ticket;
 }
 
+int64_t call_join_edges(Call& call, py::handle table, py::handle edges, py::list outs,
+                        py::handle reports) {
+  int64_t ticket;
+  call.run(join_edges, JoinEdgesArgs{address<int32_t>(table), checked_count(sizes(table)[1] - 1),
+                                     length(outs[0]), address<int64_t>(call.contiguous(edges)),
+                                     address<int32_t>(outs[0]), address<int32_t>(outs[1]),
+                                     address<int32_t>(outs[2]), address<Report>(reports), &ticket});
+  return ticket;
+}
+
 void call_sort(Call& call, py::handle keys, int bits, py::handle sorted, py::handle perm) {
   const int count = length(keys);
   call.run(sort, SortArgs{address(call.contiguous(keys)), element_size(keys) == 8, bits, count,
@@ -411,6 +421,7 @@ void bind_kernels(py::module_& module) {
   add_method(kernels, "sort", call_sort);
   add_method(kernels, "checksum", call_checksum);
   add_method(kernels, "build_csr", call_build_csr);
+  add_method(kernels, "join_edges", call_join_edges);
   add_method(kernels, "spmm", call_spmm);
   add_method(kernels, "sddmm", call_sddmm);
   add_method(kernels, "attention", call_attention);

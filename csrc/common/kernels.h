@@ -5,6 +5,7 @@
 #include "common/build_csr.h"
 #include "common/context.h"
 #include "common/indices.h"
+#include "common/join_edges.h"
 #include "common/messages.h"
 #include "common/norm.h"
 #include "common/rspmm.h"
@@ -16,6 +17,7 @@ namespace gnnlayers {
 void checksum(const ChecksumArgs& args, const Context& context);
 void sort(const SortArgs& args, const Context& context);
 void build_csr(const BuildCsrArgs& args, const Context& context);
+void join_edges(const JoinEdgesArgs& args, const Context& context);
 // Waits for a build's range check, and says whether that proves all edges to be in range.
 bool is_in_range(int64_t ticket);
 // Whether a sort has finished, and found every row to be one chunk. It never waits.

@@ -1,4 +1,5 @@
-// build_csr. Few positions are sorted by counting, in one pass, and many by the radix sort.
+// build_csr and join_edges. Few positions are sorted by counting, in one pass, and many by the
+// radix sort.
 #include <algorithm>
 #include <atomic>
 
@@ -90,6 +91,23 @@ void build_csr(const BuildCsrArgs& args, const Context& context) {
     return cpu::parallel_for(args.count, threads, [&](int64_t i) { sort_by_counting(sorts[i]); });
   }
   for (int i = 0; i < args.count; ++i) sort_by_radix(sorts[i], context);
+}
+
+void join_edges(const JoinEdgesArgs& given, const Context& context) {
+  const int64_t count = given.edges;
+  const int tasks = cpu::task_count(count, 4 * kPositionsPerTask, context.threads);
+  std::atomic<bool> all{true};
+  cpu::parallel_for(tasks, context.threads, [&](int64_t task) {
+    const JoinEdgesArgs args = given;  // which the stores cannot alias
+    bool in_range = true;
+    for (int edge = count * task / tasks, last = count * (task + 1) / tasks; edge < last;) {
+      const int block = args.block_of(edge),
+                end = lesser(last, args.at(args.kFirstEdge, block + 1));
+      for (; edge < end; ++edge) in_range &= args.write(edge, block);
+    }
+    if (!in_range) all = false;
+  });
+  *given.ticket = all ? kInRange : kOutOfRange;
 }
 
 }  // namespace gnnlayers

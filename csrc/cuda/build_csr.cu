@@ -1,6 +1,7 @@
-// build_csr. One launch copies the edges. A second makes a radix sort, the row pointers and the
-// work list, for one index in each layer of the grid. It is cooperative, since on a small graph the
-// host's time for CUB's dozens of calls is many times the GPU's. Nothing here syncs.
+// build_csr and join_edges. One launch copies the edges. A second makes a radix sort, the row
+// pointers and the work list, for one index in each layer of the grid. It is cooperative, since on
+// a small graph the host's time for CUB's dozens of calls is many times the GPU's. Nothing here
+// syncs.
 #include "common/kernels.h"
 #include "cuda/device.h"
 #include "cuda/radix_pass.cuh"
@@ -15,10 +16,19 @@ static_assert(sizeof(NarrowPass::Shared) <= 64 << 10, "which is all that Turing 
 
 constexpr int kBlock = WidePass::kBlock, kRankBits = 8;
 
-__global__ void copy_edges(const __grid_constant__ EdgeCopy copy, Report* reports, int64_t ticket) {
-  const bool in_range = thread_index() >= copy.written || copy.write(thread_index());
+// The whole block has to take part.
+__device__ void report(bool in_range, Report* reports, int64_t ticket) {
   if (__syncthreads_or(!in_range) && threadIdx.x == 0 && reports)
     reports[ticket % kReports].out_of_range = ticket;
+}
+
+__global__ void copy_edges(const __grid_constant__ EdgeCopy copy, Report* reports, int64_t ticket) {
+  report(thread_index() >= copy.written || copy.write(thread_index()), reports, ticket);
+}
+
+__global__ void move_edges(const __grid_constant__ JoinEdgesArgs args, int64_t ticket) {
+  const int64_t edge = thread_index();
+  report(edge >= args.edges || args.write(edge, args.block_of(edge)), args.reports, ticket);
 }
 
 struct Plan {
@@ -210,6 +220,14 @@ void build_csr(const BuildCsrArgs& args, const Context& context) {
 
   const bool has_room = sizeof(WidePass::Shared) <= traits_of(context.device).shared_bytes;
   (has_room ? launch_sorts<WidePass> : launch_sorts<NarrowPass>)(args, ticket, context);
+}
+
+void join_edges(const JoinEdgesArgs& args, const Context& context) {
+  using namespace cuda;
+  enter(context);
+  const int64_t ticket = *args.ticket = args.reports ? new_ticket(args.reports) : 0;
+  launch(move_edges, threads_for(args.edges), context, args, ticket);
+  if (args.reports) record_check(ticket, context);
 }
 
 }  // namespace gnnlayers

@@ -168,12 +168,15 @@ def is_aligned(tensor: Tensor, width: int, counts: Sequence[int]) -> bool:
     return has_whole_packs and tensor.data_ptr() % min(width * tensor.itemsize, 16) == 0
 
 
+def _moves_in_packs(inner: int) -> bool:
+    return inner % _WIDE == 0
+
+
 def _readable(tensor: Tensor) -> Tensor:
     if not _has_inner(tensor):
         return tensor
-    moves_in_packs = tensor.shape[2] % _WIDE == 0
     if tensor.stride(2) == 1 and (
-        not moves_in_packs or is_aligned(tensor, _WIDE, _table(tensor)[1:])
+        not _moves_in_packs(tensor.shape[2]) or is_aligned(tensor, _WIDE, _table(tensor)[1:])
     ):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -186,7 +189,7 @@ def _bits(count: int) -> int:
 def lanes_of(shape: Sequence[int], narrows: bool) -> Lanes:
     """A sub-warp that `narrows` to a cache line keeps its tile of the gathered rows in L2."""
     outer, inner = shape
-    packed = inner % _WIDE == 0
+    packed = _moves_in_packs(inner)
     width = _WIDE if packed or inner > _LEAST_LINE else 1
     line_bits = _bits(
         inner // width if packed else max(-(-inner // width), min(inner, _LEAST_LINE))

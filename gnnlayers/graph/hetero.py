@@ -1,18 +1,20 @@
 """Joins the edges of several relations between several node types into one typed graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gnnlayers._backend import check_index, check_tensor, modes
+from gnnlayers._backend import check_index, check_tensor, core, modes, runs_direct
 from gnnlayers.graph._cache import cached
 from gnnlayers.graph._ranges import check_ranges
-from gnnlayers.graph.build_csr import checked_index, count_below
+from gnnlayers.graph.build_csr import checked_index
 from gnnlayers.graph.csr import CSR
 from gnnlayers.graph.graph import Graph
+
+_NAMES = "source", "target", "relation"
 
 
 class Block(NamedTuple):
@@ -29,13 +31,17 @@ def on_device(values: Sequence[Any], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
 
 
-def _repeated(
-    counts: Sequence[int], columns: list[Sequence[int]], device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """The counts' `ptr`; and as [columns, total], each count's values so many times."""
-    ptr = [*accumulate(counts, initial=0)]
-    table = on_device([ptr, *[[*column, 0] for column in columns]], device)
-    return table[0], table[1:].index_select(1, count_below(table[0, 1:], ptr[-1], or_equal=True))
+def _table(lengths: Sequence[int], fields: Iterable[Sequence[int]], device: torch.device) -> Tensor:
+    """The lengths' `ptr`, and then the `fields` of csrc/common/join_edges.h."""
+    return on_device([[*accumulate(lengths, initial=0)], *[[*each, 0] for each in fields]], device)
+
+
+def _join_edges(table: Tensor, edges: Tensor | None, count: int) -> tuple[list[Tensor], bool]:
+    """The sources, targets and relations; and whether all given edges are known to be in range."""
+    outs = [core.empty(table, count) for _ in _NAMES]
+    reports = core.reports() if table.is_cuda and edges is not None else None
+    ticket = core.on(table).join_edges(table, edges, outs, reports)
+    return outs, edges is None or core.is_in_range(ticket, table)
 
 
 class Segments(NamedTuple):
@@ -48,26 +54,25 @@ class Segments(NamedTuple):
 def segments_of(
     counts: Sequence[int], starts: Sequence[int], rows: int, device: torch.device
 ) -> Segments:
-    shifts = [start - first for start, first in zip(starts, accumulate(counts, initial=0))]  # noqa: B905
-    ptr, (run, shift) = _repeated(counts, [range(len(counts)), shifts], device)
-    row = shift + torch.arange(len(run), dtype=torch.int32, device=device)
+    table = _table(counts, [range(len(counts)), starts, starts, counts, counts], device)
+    _, row, run = _join_edges(table, None, sum(counts))[0]
     sizes = {"target": rows, "source": len(counts)}
-    return Segments(ptr, CSR({"target": row, "source": run}, sizes, ordered=("source",)))
+    return Segments(table[0], CSR({"target": row, "source": run}, sizes, ordered=("source",)))
 
 
 def _at_once(edges: list[Tensor], blocks: Sequence[Block], device: torch.device) -> list[Tensor]:
     """The sources, targets and relations, in as many launches for any number of blocks."""
-    columns = [*zip(*[(*b.counts, *b.starts, b.relation) for b in blocks], strict=True)]
-    table = _repeated([each.shape[1] for each in edges], [*columns], device)[1]
-    joined, (counts, starts, (relation,)) = torch.cat(edges, 1), table.split(2)
-    if ((joined < 0) | (joined >= counts)).any():
+    fields = zip(*[(b.relation, *b.starts, *b.counts) for b in blocks], strict=True)
+    table, joined = _table([each.shape[1] for each in edges], fields, device), torch.cat(edges, 1)
+    outs, is_in_range = _join_edges(table, joined.long(), joined.shape[1])
+    if not is_in_range:
         for each, block in zip(edges, blocks, strict=True):
             check_ranges([f"{block.name}[{row}]" for row in (0, 1)], [*each], block.counts)
-    return [*joined.int() + starts, relation.clone()]
+    return outs
 
 
 def _in_turn(edges: list[Tensor], blocks: Sequence[Block], device: torch.device) -> list[Tensor]:
-    """For a tracer, whose sizes may be symbols and whose values cannot be read."""
+    """For a tracer, whose sizes may be symbols, or a device without kernels."""
     found = [[torch.zeros(0, dtype=torch.int32, device=device)] for _ in range(3)]
     for each, block in zip(edges, blocks, strict=True):
         for row in (0, 1):
@@ -83,11 +88,10 @@ def _join(*arguments: Any) -> CSR:
         first if second is None else torch.stack([first, second])
         for first, second in zip(tensors[::2], tensors[1::2], strict=True)
     ]
-    join = _at_once if edges and all(map(modes.can_read, edges)) else _in_turn
-    names = "source", "target", "relation"
+    join = _at_once if edges and runs_direct(edges) and not modes.is_capturing(device) else _in_turn
     return CSR(
-        dict(zip(names, join(edges, blocks, device), strict=True)),
-        dict(zip(names, (*size, relations), strict=True)),
+        dict(zip(_NAMES, join(edges, blocks, device), strict=True)),
+        dict(zip(_NAMES, (*size, relations), strict=True)),
     )
 
 
