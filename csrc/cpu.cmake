@@ -40,6 +40,11 @@ set_source_files_properties(csrc/cpu/rspmm.cpp PROPERTIES COMPILE_OPTIONS "${exa
 # Or a square root would not vectorize.
 set_flags(root_flags -fno-math-errno)
 set_source_files_properties(csrc/cpu/edge_program.cpp PROPERTIES COMPILE_OPTIONS "${root_flags}")
+# Or GCC makes a call of each row's short copy or fill, which takes longer than the loop.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(csrc/cpu/spmm.cpp csrc/cpu/sddmm.cpp PROPERTIES COMPILE_OPTIONS
+                              -fno-tree-loop-distribute-patterns)
+endif()
 
 # The baseline comes first: of an inline function that several sets emit, the linker keeps the first.
 add_instruction_set(baseline)

@@ -154,28 +154,15 @@ GNN_INLINE void convert(const From* from, int count, To* to) {
   }
 }
 
-// Whether a part of a vector moves as quickly as a whole one.
-constexpr bool kMasksLanes = kVectorBytes == 64;
-
-// Copies `count` elements that are at most a vector. With kPads the rest of `to`'s gets zeros, and
-// otherwise `from` is a whole one.
-template <bool kPads, class T>
-GNN_INLINE void copy_few(const T* from, int count, T* to) {
-#ifdef __AVX512F__
-  const __mmask32 mask = (uint64_t{1} << count * sizeof(T) / 2) - 1;
-  // Even the lanes that are left out fetch their cache line.
-  if (count * sizeof(T) <= 32) {
-    kPads ? _mm512_storeu_si512(
-                to, _mm512_maskz_broadcast_i64x4(15, _mm256_maskz_loadu_epi16(mask, from)))
-          : _mm256_mask_storeu_epi16(to, mask, _mm256_loadu_epi16(from));
-  } else {
-    kPads ? _mm512_storeu_si512(to, _mm512_maskz_loadu_epi16(mask, from))
-          : _mm512_mask_storeu_epi16(to, mask, _mm512_loadu_si512(from));
+// Rounds accumulators to the nearest T. Inside another loop, that would keep it from vectorizing.
+template <class T, class A>
+GNN_INLINE void round_to(A* values, int count) {
+  constexpr int kPart = 256;
+  for (int first = 0; sizeof(T) < sizeof(A) && first < count; first += kPart) {
+    alignas(64) T rounded[kPart];
+    const int part = lesser(kPart, count - first);
+    convert(values + first, part, rounded), convert(rounded, part, values + first);
   }
-#else
-  if (kPads) std::memset(static_cast<void*>(to), 0, kVectorBytes);
-  std::memcpy(to, from, count * sizeof(T));
-#endif
 }
 
 template <class A>

@@ -55,6 +55,19 @@ struct Lane {
     }
   }
 
+  // Calls body(its first column) for each word of a row that fills one. The last word ends where
+  // the row does, so it may repeat columns of the one before.
+  template <class Body>
+  GNN_INLINE static void for_each_word(int width, Body body) {
+    for (int column = 0; column < width - kPerWord; column += kPerWord) body(column);
+    body(width - kPerWord);
+  }
+
+  template <class From, class To>
+  GNN_INLINE static void copy_row(const From* from, int width, To* to) {
+    for_each_word(width, [=](int column) { narrow(widened(from + column), to + column); });
+  }
+
   GNN_INLINE static const A* pinned(const A* pointer) { return pointer; }
 
   GNN_INLINE static Word root(Word word) {
@@ -92,5 +105,15 @@ struct Lane {
 
 template <class A>
 using ScalarLane = Lane<A, sizeof(A)>;
+
+// Calls body with the lane of the widest word that so many columns fill.
+template <class A, int kBytes = kVectorBytes, class Body>
+GNN_INLINE void with_widest_lane(int columns, Body body) {
+  if constexpr (kBytes > sizeof(A)) {
+    constexpr int kFewer = kBytes > 16 ? kBytes / 2 : sizeof(A);
+    if (columns < Lane<A, kBytes>::kColumns) return with_widest_lane<A, kFewer>(columns, body);
+  }
+  body(Lane<A, kBytes>{});
+}
 
 }  // namespace gnnlayers::cpu::GNN_ISA

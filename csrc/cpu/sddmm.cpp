@@ -1,42 +1,55 @@
 // SDDMM. A task owns a run of edges.
-#include "cpu/column.h"
 #include "cpu/isa.h"
 #include "cpu/messages.h"
 #include "cpu/parallel.h"
+#include "cpu/run.h"
 
 namespace gnnlayers::cpu::GNN_ISA {
 namespace {
 
-template <class T, bool kShort>
+// A dot product gains less from a run, since it stores no row.
+constexpr int kWidestRun = 64, kWidestSummedRun = 48;
+
+// Of a row that can be read in whole vectors.
+template <class A>
+GNN_INLINE A sum_of(const A* values, int width) {
+  using Words = Lane<A, kVectorBytes>;
+  typename Words::Word sums{}, numbers;
+  for (int i = 0; i < Words::kColumns; ++i) numbers[i] = i;
+  for (int i = 0; i < width; i += Words::kColumns) {
+    sums += numbers < A(width - i) ? Words::widened(values + i) : typename Words::Word{};
+  }
+  return Words::sum(sums);
+}
+
+template <class T>
 __attribute__((flatten)) void sddmm_edges(const SddmmArgs& args, int first, int last) {
   using A = Accumulator<T>;
   const int outers = args.terms.outer, inners = args.terms.inner;
-  constexpr int kMost = Tile<T, kShort>::kMost;
-  MessageReader<T, kShort> reader(args.terms, args.edges);
-  alignas(64) A buffer[kMost] = {}, ones[kMost];
-  fill(ones, kMost, A(1));
+  MessageReader<T> reader(args.terms, args.edges);
+  alignas(64) A buffer[kTile] = {}, ones[kTile];
+  fill(ones, kTile, A(1));
 
   for (int edge = first; edge < last; ++edge) {
     for (int outer = 0; outer < outers; ++outer) {
       const int64_t line = int64_t{edge} * outers + outer;
       A sum = 0;
       for (int inner = 0; inner < inners; inner += kTile) {
-        const Tile<T, kShort> tile{outer, inner, lesser(kTile, inners - inner)};
+        const Tile tile{outer, inner, lesser(kTile, inners - inner)};
         reader.look_ahead(args.factor, edge, tile);
         const auto term = reader.read(edge, tile);
         const A* factor = args.factor.data ? reader.load(args.factor, edge, tile, buffer) : ones;
         const bool counts = term.values && factor;
         if (counts) {
 #pragma omp simd
-          for (int i = 0; i < tile.span(); ++i)
-            buffer[i] = term.weight * term.values[i] * factor[i];
+          for (int i = 0; i < tile.width; ++i) buffer[i] = term.weight * term.values[i] * factor[i];
         }
         if (args.summed) {
-          if (counts) sum += tile.sum(buffer);
+          if (counts) sum += sum_of(buffer, tile.width);
           continue;
         }
-        if (!counts) fill(buffer, tile.span(), A(0));
-        tile.store(buffer, static_cast<T*>(args.out) + line * inners + inner);
+        if (!counts) fill(buffer, tile.width, A(0));
+        convert(buffer, tile.width, static_cast<T*>(args.out) + line * inners + inner);
       }
       if (args.summed) static_cast<A*>(args.out)[line] = sum;
     }
@@ -44,21 +57,38 @@ __attribute__((flatten)) void sddmm_edges(const SddmmArgs& args, int first, int 
 }
 
 template <class T>
-__attribute__((flatten)) void sddmm_columns(const SddmmArgs& args, int first, int last) {
+GNN_INLINE void store_rows(Run<T>& run, int count, int width, T* out, int64_t pitch) {
+  using A = Accumulator<T>;
+  if (std::memchr(run.counts, false, count)) {
+    for (int i = 0; i < count; ++i) fill(run.values + i * width, run.counts[i] ? 0 : width, A(0));
+  }
+  if (pitch == width) return convert(run.values, count * width, out);
+  with_widest_lane<A>(width, [&](auto lane) {
+    for (int i = 0; i < count; ++i) lane.copy_row(run.values + i * width, width, out + i * pitch);
+  });
+}
+
+template <class T>
+__attribute__((flatten)) void sddmm_runs(const SddmmArgs& args, int first, int last) {
   using A = Accumulator<T>;
   const int64_t outers = args.terms.outer;
-  Column<T> column;
-  alignas(64) A factors[column.kRun];
-  for (int count; (count = lesser(column.kRun, last - first)) > 0; first += count) {
+  const int width = args.terms.inner;
+  Run<T> run(args.terms, args.edges);
+  for (int count, most = run.most_edges(); (count = lesser(most, last - first)) > 0;
+       first += count) {
     for (int outer = 0; outer < outers; ++outer) {
-      column.read(args.terms, first, count, outer), column.template gather<T>(args.factor, factors);
-      const auto write = [&](auto* out) {
-        for (int i = 0; i < count; ++i) {
-          const A value = column.counts[i] ? column.weights[i] * column.values[i] * factors[i] : 0;
-          convert(&value, 1, out + (first + i) * outers + outer);
-        }
-      };
-      args.summed ? write(static_cast<A*>(args.out)) : write(static_cast<T*>(args.out));
+      run.read(first, count, outer), run.weigh();
+      if (args.factor.data) run.multiply(args.factor);
+      const int64_t line = first * outers + outer;
+      if (!args.summed) {
+        store_rows(run, count, width, static_cast<T*>(args.out) + line * width, outers * width);
+        continue;
+      }
+      A* sums = static_cast<A*>(args.out) + line;
+      for (int i = 0; i < count; ++i) {
+        const A sum = width == 1 ? run.values[i] : sum_of(run.values + i * width, width);
+        sums[i * outers] = run.counts[i] ? sum : 0;
+      }
     }
   }
 }
@@ -66,14 +96,13 @@ __attribute__((flatten)) void sddmm_columns(const SddmmArgs& args, int first, in
 }  // namespace
 
 void sddmm(const SddmmArgs& args, const Context& context) {
-  const int64_t edges = args.edges,
-                elements = edges * args.terms.outer * (args.terms.inner + kLineCost);
+  const int inners = args.terms.inner;
+  const int64_t edges = args.edges, elements = edges * args.terms.outer * (inners + kLineCost);
   const int tasks = task_count(elements, kElementsPerTask, 4 * context.threads);
+  const bool is_narrow = 0 < inners && inners <= (args.summed ? kWidestSummedRun : kWidestRun);
   dispatch_dtype(args.terms.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto run = args.terms.inner == 1     ? sddmm_columns<T>
-                     : is_short<T>(args.terms) ? sddmm_edges<T, kMasksLanes>
-                                               : sddmm_edges<T, false>;
+    const auto run = is_narrow ? sddmm_runs<T> : sddmm_edges<T>;
     parallel_for(tasks, context.threads, [&](int64_t task) {
       run(args, edges * task / tasks, edges * (task + 1) / tasks);
     });

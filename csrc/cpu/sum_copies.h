@@ -78,23 +78,19 @@ __attribute__((flatten)) void sum_words(const SpmmArgs& args, int first, int las
   }
 }
 
-// With the widest word of at most kBytes that a line fills.
-template <class T, int kBytes = kVectorBytes>
+template <class T>
 void sum_copies(const SpmmArgs& args, int first, int last) {
-  using A = Accumulator<T>;
-  using Words = Lane<A, kBytes>;
-  if constexpr (Words::kColumns > 1) {
-    constexpr int kFewer = kBytes > 16 ? kBytes / 2 : sizeof(A);
-    if (args.terms.inner < Words::kColumns) return sum_copies<T, kFewer>(args, first, last);
-  }
-  const int words = args.terms.outer * divide_up(args.terms.inner, Words::kColumns);
-  for (int word = 0; word < words; word += 8) {
-    const int left = words - word;
-    (left > 4   ? sum_words<T, Words, 8>
-     : left > 2 ? sum_words<T, Words, 4>
-     : left > 1 ? sum_words<T, Words, 2>
-                : sum_words<T, Words, 1>)(args, first, last, word);
-  }
+  with_widest_lane<Accumulator<T>>(args.terms.inner, [&](auto lane) {
+    using Words = decltype(lane);
+    const int words = args.terms.outer * divide_up(args.terms.inner, Words::kColumns);
+    for (int word = 0; word < words; word += 8) {
+      const int left = words - word;
+      (left > 4   ? sum_words<T, Words, 8>
+       : left > 2 ? sum_words<T, Words, 4>
+       : left > 1 ? sum_words<T, Words, 2>
+                  : sum_words<T, Words, 1>)(args, first, last, word);
+    }
+  });
 }
 
 }  // namespace gnnlayers::cpu::GNN_ISA

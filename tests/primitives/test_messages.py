@@ -141,6 +141,34 @@ def test_rows_of_any_length_and_width(device, degrees, inner, reducer):
     assert_matches_formula(case.reduce(reducer), case.formula(reducer), *inputs)
 
 
+@given(
+    pair=st.sampled_from(grid("sum", "mean", "max", "moments")),
+    outer=st.integers(1, 3),
+    # Around a CPU's vectors, and the widths up to which it takes a run of edges at once.
+    inner=st.sampled_from([2, 5, 8, 9, 17, 31, 32, 48, 49, 64, 65]),
+    broadcasts=st.booleans(),
+)
+def test_narrow_messages_match_the_formula(device, dtype, pair, outer, inner, broadcasts):
+    case = Case(typed_graph(device, hub=140), pair[0])
+
+    def viewed(function):
+        return lambda a, *rest: function(a[..., :1].expand(a.shape) if broadcasts else a, *rest)
+
+    functions = case.reduce(pair[1]), case.formula(pair[1])
+    assert_matches_formula(*map(viewed, functions), *case.inputs(outer, inner, dtype))
+
+
+@pytest.mark.parametrize("width", [1, 3, 20, 300])
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_messages_that_round_alike_tie(device, half, width):
+    adj = CSR.of_index(torch.zeros(3, dtype=torch.int32, device=device), 1)
+    x = torch.ones(3, width, dtype=half, device=device, requires_grad=True)
+    weight = Operand(torch.tensor([1, 1 + 2**-13, 0.5], device=device), EDGE)
+    out = spmm(adj, Message("copy", Operand(x, EDGE), weight=weight), "max")
+    (grad,) = torch.autograd.grad(out.sum(), x)
+    assert (out.tolist(), grad.T.tolist()) == ([[1] * width], [[0.5, 0.5, 0]] * width)
+
+
 @pytest.mark.parametrize(("combine", "reducer"), grid("sum", "mean", "max", "moments"))
 def test_second_gradients_and_the_reference(device, combine, reducer):
     case = Case(typed_graph(device, hub=4), combine)
