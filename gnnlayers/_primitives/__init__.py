@@ -2,7 +2,6 @@
 
 from gnnlayers._primitives import legacy, message_backward
 from gnnlayers._primitives.attention import Attended, attention
-from gnnlayers._primitives.attention_padding import Padding, padded_width
 from gnnlayers._primitives.attention_reference import Operands
 from gnnlayers._primitives.batch_norm import BatchNorm, BatchNormBackward
 from gnnlayers._primitives.bias import column_sums, with_bias

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gnnlayers._backend import (
     ByName,
@@ -19,14 +20,13 @@ from gnnlayers._backend import (
     shape_only,
     wants_gradient,
 )
-from gnnlayers._primitives.attention_padding import Padding, padded_width
 from gnnlayers._primitives.attention_reference import Operands, weighted, weights_of
 from gnnlayers._primitives.bias import column_sums
 from gnnlayers._primitives.dropout import draw_seed, dropped, threshold_and_scale
 from gnnlayers.graph import CSR, SOURCE, TARGET
 
 # Of the kernel. Wider heads take the reference's way, which runs on other kernels.
-_WIDEST_HEAD = 256
+_WIDEST_HEAD, _WIDEST_LEAN_HEAD = 256, 128
 # From this mean degree on, GAT saves two partial sums for each target, to spare a pass over the
 # edges that takes at least twice as long as writing and reading them.
 _SAVING_DEGREE = 8
@@ -109,6 +109,14 @@ class Attention(FusedPrimitive):
         return found
 
 
+def _padded(operand: Any, heads: int, width: int) -> Any:
+    if operand is None or operand.dim() == 2:  # scalars
+        return operand
+    if operand.dim() == 1:
+        return pad(operand.view(heads, -1), (0, width - operand.shape[0] // heads)).flatten()
+    return pad(operand, (0, width - operand.shape[2]))
+
+
 def _fused(call: Attention, width: int, keys: int) -> Tensor:
     """`width` is of a head's values, and `keys` of what its score reads."""
     operands, heads, score = call.operands, call.heads, call.score
@@ -118,10 +126,15 @@ def _fused(call: Attention, width: int, keys: int) -> Tensor:
             value.float(), *[t if t is None else t.float() for t in [*operands][1:]]
         )
 
-    padded = padded_width(value, heads, max(width, keys), score != "additive" and edge is not None)
-    padding = None if width == keys == padded else Padding(heads, width, padded)
-    if padding is not None:
-        operands = padding.operands(operands, score)
+    # A lane holds four or eight columns, and zeros change no score.
+    widest, has_rows = max(width, keys), score != "additive" and edge is not None
+    lean = operands.value.dtype == torch.float32 and widest <= _WIDEST_LEAN_HEAD and not has_rows
+    padded = widest + -widest % (4 if lean else 8)
+    if value.is_cpu and widest * heads == 1 and value.dtype != torch.float64:
+        padded = 1  # which has a kernel of scalars
+    pads = width != padded or keys != padded
+    if pads:
+        operands = Operands(*[_padded(t, heads, padded) for t in operands.by_head(score, heads)])
 
     tracked = wants_gradient(value, source, edge, att, att_target)
     call.adj.prepare(TARGET, SOURCE if tracked else TARGET)
@@ -130,16 +143,13 @@ def _fused(call: Attention, width: int, keys: int) -> Tensor:
         dense_enough = _SAVING_DEGREE * call.adj.size(TARGET), call.adj.num_edges
         call.saves_sums = not modes.may_reach(*dense_enough)
     out = call.run()[0]
-    return cast(out if padding is None else _cut(value, out, padding), value.dtype)
-
-
-def _cut(value: Tensor, out: Tensor, padding: Padding) -> Tensor:
-    return _shaped_like(value, out[..., : padding.channels].contiguous())
+    if pads:
+        out = _shaped_like(value, out[..., :width].contiguous())
+    return cast(out, value.dtype)
 
 
 def _shaped_like(value: Tensor, out: Tensor) -> Tensor:
-    rows, heads, channels = out.shape
-    return out if value.dim() == 3 else reshaped_result(out, (rows, heads * channels))
+    return out if value.dim() == 3 else reshaped_result(out, (out.shape[0], value.shape[1]))
 
 
 class Attended(NamedTuple):
@@ -159,16 +169,9 @@ def attention(
     with_weights: bool = False,
     reduce: str = "sum",
     added: Tensor | None = None,
-    padding: Padding | None = None,
 ) -> Attended:
     """`factor` is the leaky ReLU's slope, or the dot product's scale. `added` are rows [E, H, C]
-    that join the values alone. A call without those may have a `padding`, whose zeros some rows
-    have already. The result has as many axes as the values."""
-    if padding is not None:
-        padding, options = padding._replace(heads=heads), (factor, heads, dropout)
-        padded = padding.operands(operands, score)
-        found = attention(adj, score, padded, *options, with_weights=with_weights, reduce=reduce)
-        return Attended(_cut(operands.value, found.out, padding), found.weights, found.applied)
+    that join the values alone. The result has as many axes as the values."""
     value, factor, dropout = operands.value, float(factor), float(dropout)
     joined, seed = heads if value.dim() == 2 else 1, draw_seed(dropout, value.device)
     width = value.shape[-1] // joined

@@ -7,7 +7,6 @@ from torch_geometric import EdgeIndex
 import gnnlayers
 from gnnlayers import Graph, nn
 from gnnlayers._backend import outruns_torchs_product
-from gnnlayers._primitives import attention_padding
 
 from stock import assert_near_float64, assert_same, assert_trains_alike, both, double, results
 from support import (
@@ -67,57 +66,6 @@ def test_options_match_pyg(device, name, options, weights):
     ours, stock = layers(name, device, **options)
     assert repr(ours) == repr(stock)
     assert_same(*(results(c, *given, return_attention_weights=weights) for c in (ours, stock)))
-
-
-@pytest.fixture
-def padded_rows(monkeypatch):
-    """Makes 40 nodes many, and lists the lengths of the tensors that get zeros."""
-    lengths, pad = [], attention_padding.pad
-    monkeypatch.setattr("gnnlayers.nn.conv._attention_conv.MANY_ROWS", 30)
-    monkeypatch.setattr(attention_padding, "pad", lambda t, n: lengths.append(len(t)) or pad(t, n))
-    return lengths
-
-
-@pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
-def test_odd_heads_of_many_nodes_are_padded_in_the_weights(device, name, options, padded_rows):
-    edge_index, _ = awkward_graph(device, hub=300)
-    given = double(40, 8, device=device), edge_index, *attributes(options, edge_index)
-    ours, stock = layers(name, device, **options)
-    assert_same(*(results(c, *given, return_attention_weights=True) for c in (ours, stock)))
-    assert max(padded_rows, default=0) == (0 if ours.out_channels == 16 else ours.heads)
-
-
-@each_layer
-@pytest.mark.parametrize("options", [{}, {"edge_dim": 3}], ids=str)
-def test_padded_weights_suit_the_kernel_of_each_dtype(device, dtype, name, options, padded_rows):
-    edge_index, _ = awkward_graph(device, hub=30)
-    given = double(40, 8, device=device), edge_index, *attributes(options, edge_index)
-    conv = layers(name, device, out_channels=11, **options)[0].to(dtype)
-    with native_calls("attention") as calls:
-        conv(*[t.to(dtype) if t.is_floating_point() else t for t in given])
-    assert (calls, max(padded_rows)) == (["attention"], 3)
-    assert_near_float64(conv, dtype, *given)
-
-
-@each_layer
-@pytest.mark.parametrize("hooked", [[], ["lin_edge"], ["lin_src", "lin_r", "lin_key"]], ids=str)
-def test_weights_and_rows_are_padded_alike(device, name, hooked, padded_rows):
-    """In a batch of bipartite graphs, where a child with a hook has to be called as it is."""
-    edge_index, _ = awkward_graph(device, 40, 20, hub=30)
-    x = double(2, 40, 8, device=device), double(2, 20, 6, device=device)
-    edge_attr, widths = double(edge_index.shape[1], 3, device=device), []
-    fill = {} if name == "TransformerConv" else {"fill_value": 0.5}
-    ours, stock = layers(name, device, in_channels=(8, 6), edge_dim=3, **fill)
-    for key, child in ours.named_children():
-        if key in hooked:
-            child.register_forward_hook(lambda _, __, out: widths.append(out.shape[-1]))
-
-    def in_turn(x, *rest):
-        return torch.stack([stock(pair, *rest) for pair in zip(*x, strict=True)])
-
-    in_turn.parameters = stock.parameters
-    assert_same(*(results(conv, x, edge_index, edge_attr) for conv in (ours, in_turn)))
-    assert widths == [15] * bool(hooked)
 
 
 def dense_graph(device):

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch_geometric import EdgeIndex, __version__
 
 from gnnlayers._backend import (
-    autocast,
     cast,
     check_factor,
     check_shape,
@@ -18,21 +17,11 @@ from gnnlayers._backend import (
     reshaped_result,
     snapshot,
 )
-from gnnlayers._primitives import (
-    MANY_ROWS,
-    Operands,
-    Padding,
-    attention,
-    check_rate,
-    padded_width,
-    scatter,
-    with_bias,
-)
+from gnnlayers._primitives import Operands, attention, check_rate, scatter, with_bias
 from gnnlayers.graph import CSR, as_csr
 from gnnlayers.nn._adjacency import as_edge_index, is_matrix, matrix_like
 from gnnlayers.nn._children import is_unhooked
 from gnnlayers.nn._pyg import FusedConv, Plan
-from gnnlayers.nn.conv._linears import apply_linears
 from gnnlayers.nn.conv._neighbor_conv import Pair, Size, graph_size
 
 FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "min", "max": "max"}
@@ -50,7 +39,6 @@ class AttentionConv(FusedConv):
     concat: bool
     dropout: float
     training: bool
-    lin_edge: Any
 
     def _why_unfused(self, x: Any, edge_index: Any) -> str | None:
         fill = self.__dict__.get("fill_value")
@@ -76,21 +64,6 @@ class AttentionConv(FusedConv):
         hints = plan.reverse, sorts, self.__dict__.get("add_self_loops", False)
         return as_csr("edge_index", edge_index, nodes, source.device, "x", *hints)
 
-    def _padding(self, plan: Plan, x: Tensor, has_edge_rows: bool) -> Padding | None:
-        """What to give the linear maps' weights, where that spares the kernel a padded copy of many
-        rows."""
-        channels = self.out_channels
-        if channels % 8 == 0 or not (plan.for_speed and modes.may_reach(x.shape[-2], MANY_ROWS)):
-            return None
-        like = autocast(torch.empty(0, dtype=x.dtype, device=x.device))
-        width = padded_width(like, self.heads, channels, has_edge_rows)
-        return Padding(self.heads, channels, width) if width > channels else None
-
-    def _edge_rows(self, plan: Plan, edge_attr: Tensor, padding: Padding | None) -> Tensor:
-        if padding is None:
-            return self.lin_edge(edge_attr)
-        return apply_linears(plan, (self.lin_edge, edge_attr), padding=padding)[0]
-
     def _rows(self, x: Tensor, batch: torch.Size) -> Tensor:
         """Of [*batch, rows, columns]; without those axes, the batch shares it."""
         if not batch:
@@ -98,11 +71,11 @@ class AttentionConv(FusedConv):
         shape = x.shape[-2], self.heads * math.prod(batch), x.shape[-1] // self.heads
         return x.expand(*batch, -1, -1).movedim(-2, 0).reshape(shape)
 
-    def _options(self, plan: Plan, batch: torch.Size, padding: Padding | None) -> dict[str, Any]:
+    def _options(self, plan: Plan, batch: torch.Size) -> dict[str, Any]:
         """Of `attention`."""
         check_rate(self.dropout)
         heads, dropout = self.heads * math.prod(batch), self.dropout if self.training else 0.0
-        return {"heads": heads, "dropout": dropout, "reduce": plan.reduce, "padding": padding}
+        return {"heads": heads, "dropout": dropout, "reduce": plan.reduce}
 
     def _joined(self, out: Tensor, batch: torch.Size) -> Tensor:
         """The inverse of `_rows`, with the heads side by side or averaged."""
@@ -127,6 +100,7 @@ class LoopedAttentionConv(AttentionConv):
     negative_slope: float
     fill_value: Any
     res: Any
+    lin_edge: Any
     bias: Any
 
     def _looped(self, adj: CSR, edge_attr: Tensor | None) -> tuple[CSR, Tensor | None]:
@@ -153,12 +127,10 @@ class LoopedAttentionConv(AttentionConv):
         """Call it before the other children, as PyG does: a lazy one draws its values in turn."""
         return None if self.res is None or target is None else self.res(target)
 
-    def _projected_edges(
-        self, plan: Plan, edge_attr: Tensor, looped: CSR, padding: Padding | None = None
-    ) -> Tensor:
+    def _projected_edges(self, edge_attr: Tensor, looped: CSR) -> Tensor:
         """`lin_edge(edge_attr)`. A child that could tell does not get the dropped loops' rows."""
         if not self.add_self_loops or is_unhooked(self.lin_edge) or not modes.can_read(edge_attr):
-            return self._edge_rows(plan, edge_attr, padding)
+            return self.lin_edge(edge_attr)
         kept = _present_edges(looped)[0]
         rows = self.lin_edge(edge_attr.index_select(-2, kept))
         return rows.new_zeros(*edge_attr.shape[:-1], rows.shape[-1]).index_copy(-2, kept, rows)
@@ -168,7 +140,6 @@ class LoopedAttentionConv(AttentionConv):
         plan: Plan,
         score: str,
         operands: Operands,
-        padding: Padding | None,
         batch: torch.Size,
         residual: Tensor | None,
         edge_index: Any,
@@ -182,7 +153,7 @@ class LoopedAttentionConv(AttentionConv):
         if bias is not None and bias.dtype == operands.value.dtype and one_row:
             others: Any = [*operands][:-1]  # a list, which torch 2.8 can compile
             operands, bias = Operands(*[*others, bias]), None
-        options: Any = dict(self._options(plan, batch, padding), with_weights=with_weights)
+        options: Any = dict(self._options(plan, batch), with_weights=with_weights)
         attended = attention(looped, score, operands, self.negative_slope, **options)
         out = self._joined(cast(attended.out, dtype), batch)
         if residual is not None:

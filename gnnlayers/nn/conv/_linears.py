@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gnnlayers._backend import FLOATS, autocast, check_factor, modes, runs_direct, snapshot, unasked
-from gnnlayers._primitives import Factors, Padding, grouped_matmul, suits_segment_matmul
+from gnnlayers._primitives import Factors, grouped_matmul, suits_segment_matmul
 from gnnlayers.nn._children import unhooked_parameters
 from gnnlayers.nn._pyg import Plan
 
@@ -17,21 +17,17 @@ def check_input(x: Tensor, weight: Tensor) -> None:
     check_factor("x", x, (*x.shape[:-1], weight.shape[1]), weight)
 
 
-def apply_linears(
-    plan: Plan, *calls: tuple[Any, Tensor], padding: Padding | None = None
-) -> Sequence[Tensor]:
-    """`linear(x)` for each (linear, x), perhaps with the `padding` of its heads."""
+def apply_linears(plan: Plan, *calls: tuple[Any, Tensor]) -> Sequence[Tensor]:
+    """`linear(x)` for each (linear, x)."""
     unhooked, suits = [], plan.for_speed
     for linear, x in calls:
         # A lazy one still has its hook, and only torch multiplies sparse features.
         if x.layout != torch.strided or (parameters := unhooked_parameters(linear)) is None:
             continue
-        weight, bias = parameters
+        weight = parameters[0]
         if (x.shape[-1:], x.dtype, x.device) != (weight.shape[1:], weight.dtype, weight.device):
             check_input(x, weight)
-        if padding is not None:
-            weight, bias = padding.parameter(weight), padding.parameter(bias)
-        unhooked.append((x, weight, bias))
+        unhooked.append((x, *parameters))
         suits = suits and suits_segment_matmul(x, weight)
     if len(unhooked) < len(calls) or not plan.for_speed:
         return [linear(x) for linear, x in calls]

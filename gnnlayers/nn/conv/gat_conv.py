@@ -5,14 +5,12 @@ from typing import Any
 
 import torch_geometric.nn
 from torch import Tensor
-from torch.nn.functional import pad
 
 from gnnlayers._backend import accumulator, autocast
 from gnnlayers._primitives import Operands
 from gnnlayers.graph import CSR, Graph
 from gnnlayers.nn._adjacency import for_pyg, with_features
 from gnnlayers.nn._children import is_unhooked
-from gnnlayers.nn._pyg import Plan
 from gnnlayers.nn.conv._attention_conv import LoopedAttentionConv, checked_edge_attr
 from gnnlayers.nn.conv._linears import apply_linears, merged_product
 from gnnlayers.nn.conv._neighbor_conv import Pair, Size, as_pair
@@ -60,8 +58,7 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
         shared = lin is not None and (x is source or (target is source and is_unhooked(lin)))
         if target is not None and not shared:
             calls.append((self.lin_dst if lin is None else lin, target))
-        padding = self._padding(plan, source, False)
-        projected = apply_linears(plan, *calls, padding=padding)
+        projected = apply_linears(plan, *calls)
         if edge_attr is not None and lin_edge is not None:
             edge_attr = checked_edge_attr(edge_attr, adj.num_edges, batch, lin_edge)
         adj, edge_attr = self._looped(adj, None if lin_edge is None else edge_attr)
@@ -71,26 +68,23 @@ class GATConv(LoopedAttentionConv, torch_geometric.nn.GATConv):
         def scalars(scores: Tensor) -> Tensor:
             return self._rows(scores.to(accumulator(value.dtype)), batch).flatten(1)
 
-        edge: Any = None if edge_attr is None else scalars(self._edge_scores(plan, edge_attr, adj))
+        edge: Any = None if edge_attr is None else scalars(self._edge_scores(edge_attr, adj))
         if target is not None and len(projected) == 1:
             att, other = [att.repeat(1, math.prod(batch), 1) for att in atts] if batch else atts
             operands = Operands(value, edge=edge, att=att, att_target=other)
         else:
             scores = [scalars(self._dots(*end)) for end in zip(projected, atts, strict=False)]
             operands = Operands(value, *scores)._replace(edge=edge)
-        rest = padding, batch, residual, edge_index, adj, atts[0].dtype, return_attention_weights
+        rest = batch, residual, edge_index, adj, atts[0].dtype, return_attention_weights
         return self._result(plan, "additive", operands, *rest)
 
     def _dots(self, rows: Tensor, att: Tensor) -> Tensor:
-        by_head = rows.unflatten(-1, (self.heads, rows.shape[-1] // self.heads))
-        if zeros := by_head.shape[-1] - self.out_channels:
-            att = pad(att, (0, zeros))
-        return (by_head * att[0]).sum(-1)
+        return (rows.unflatten(-1, (self.heads, self.out_channels)) * att[0]).sum(-1)
 
-    def _edge_scores(self, plan: Plan, edge_attr: Tensor, looped: CSR) -> Tensor:
+    def _edge_scores(self, edge_attr: Tensor, looped: CSR) -> Tensor:
         if is_unhooked(self.lin_edge) and self.lin_edge.bias is None:
             # The two linear maps are merged, so no edge is projected.
             return merged_product(
                 edge_attr, self.lin_edge, self._dots(self.lin_edge.weight.T, self.att_edge)
             )
-        return self._dots(self._projected_edges(plan, edge_attr, looped), self.att_edge)
+        return self._dots(self._projected_edges(edge_attr, looped), self.att_edge)

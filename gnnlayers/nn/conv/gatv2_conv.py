@@ -58,18 +58,19 @@ class GATv2Conv(LoopedAttentionConv, torch_geometric.nn.GATv2Conv):
         shared = self.share_weights and (
             x is source or (source is target and is_unhooked(self.lin_l))
         )
-        padding = self._padding(plan, source, edge_attr is not None)
-        projected = apply_linears(plan, *calls[: 1 if shared else 2], padding=padding)
-        rows = [self._rows(autocast(x), batch) for x in projected]
+        rows = [
+            self._rows(autocast(x), batch)
+            for x in apply_linears(plan, *calls[: 1 if shared else 2])
+        ]
         if edge_attr is not None:
             edge_attr = checked_edge_attr(edge_attr, adj.num_edges, batch, self.lin_edge)
         adj, edge_attr = self._looped(adj, edge_attr)
 
         edge: Any = None
         if edge_attr is not None:
-            edge = self._rows(autocast(self._projected_edges(plan, edge_attr, adj, padding)), batch)
+            edge = self._rows(autocast(self._projected_edges(edge_attr, adj)), batch)
         att, wide = self.att, accumulator(rows[0].dtype)
         atts = cast(att, wide).repeat(1, math.prod(batch), 1) if batch else cast(att, wide)
         operands = Operands(rows[0], target=rows[-1], edge=edge, att=atts)
-        rest = padding, batch, residual, edge_index, adj, att.dtype, return_attention_weights
+        rest = batch, residual, edge_index, adj, att.dtype, return_attention_weights
         return self._result(plan, "gatv2", operands, *rest)

@@ -59,31 +59,27 @@ class TransformerConv(AttentionConv, torch_geometric.nn.TransformerConv):
 
         adj, batch = self._graph_of(plan, pair, graph, None), source.shape[:-2]
         calls = [(self.lin_query, target), (self.lin_key, source), (self.lin_value, source)]
-        has_rows = self.lin_edge is not None
-        padding = self._padding(plan, source, has_rows) if has_rows or edge_attr is None else None
-        # A lazy one draws its values last, and none has heads to pad.
-        if self.root_weight and padding is None and is_unhooked(self.lin_skip):
+        if self.root_weight and is_unhooked(self.lin_skip):  # a lazy one draws its values last
             calls.append((self.lin_skip, target))
-        projected = apply_linears(plan, *calls, padding=padding)
+        projected = apply_linears(plan, *calls)
         query, key, value = [self._rows(autocast(rows), batch) for rows in projected[:3]]
         edge: Any = None
         added = None
-        if has_rows:
+        if self.lin_edge is not None:
             edge_attr = checked_edge_attr(edge_attr, adj.num_edges, batch, self.lin_edge)
-            edge = self._rows(autocast(self._edge_rows(plan, edge_attr, padding)), batch)
+            edge = self._rows(autocast(self.lin_edge(edge_attr)), batch)
         elif edge_attr is not None:
             added = self._unprojected(edge_attr, adj.num_edges, value, math.prod(batch))
 
         wanted = isinstance(return_attention_weights, bool)
         operands, scale = Operands(value, key, query, edge), self.out_channels**-0.5
-        options: Any = dict(self._options(plan, batch, padding), with_weights=wanted, added=added)
+        options: Any = dict(self._options(plan, batch), with_weights=wanted, added=added)
         attended = attention(adj, "dot", operands, scale, **options)
         out = self._joined(attended.out, batch)
         if out.is_cuda and torch.is_autocast_enabled("cuda"):
             out = out.to(accumulator(out.dtype))  # as PyG's, whose sums autocast widens there
         if self.root_weight:
-            (skip,) = projected[3:] or apply_linears(plan, (self.lin_skip, target))
-            out = self._mixed(out, skip)
+            out = self._mixed(out, projected[3] if len(projected) > 3 else self.lin_skip(target))
         if not wanted:
             return out
         return out, (as_edge_index(edge_index), self._weights(attended.weights, batch, out.dtype))
