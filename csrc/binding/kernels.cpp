@@ -300,8 +300,7 @@ void call_rspmm(Call& call, py::handle step, py::handle arrays, py::handle mask,
   if (args.out) call.run(rspmm, args);
 }
 
-// None, or [rows, heads, width] on 16-byte boundaries, perhaps with the heads side by side. Scalars
-// have a width of 1.
+// None, or [rows, heads, width], perhaps with the heads side by side. Scalars have a width of 1.
 Operand heads_operand_of(Call& call, py::handle tensor, int heads, int width) {
   if (tensor.is_none()) return {};
   const Axes size = sizes(tensor);
@@ -311,7 +310,8 @@ Operand heads_operand_of(Call& call, py::handle tensor, int heads, int width) {
     const void* data = address(tensor);
     const int64_t row = size[0] > 1 ? stride[0] : 0;
     const int64_t head = heads > 1 ? stride[1] * (size.count() == 2 ? width : 1) : 0;
-    const bool aligned = (reinterpret_cast<uintptr_t>(data) | row * bytes | head * bytes) % 16 == 0;
+    const bool aligned = width * bytes % 16 != 0 ||
+                         (reinterpret_cast<uintptr_t>(data) | row * bytes | head * bytes) % 16 == 0;
     if (data && (row > kMostColumns || (width > 1 && (stride[-1] != 1 || !aligned)))) return {};
     return Operand{data ? data : kNoElements,          nullptr, checked_count(size[0]),
                    static_cast<uint32_t>(row * bytes), head,    1};

@@ -44,8 +44,9 @@ struct alignas(16) Summary {
   A score;  // the target's own part, if the score is additive
 };
 
-// Operands have no index. Rows are [rows, heads, width], on 16-byte boundaries, and scalars are
-// [rows, heads] in the accumulator's type. Outputs are contiguous, and null if they are not wanted.
+// Operands have no index. Rows are [rows, heads, width], on 16-byte boundaries if a head is whole
+// such words. Scalars are [rows, heads] in the accumulator's type. Outputs are contiguous, and null
+// if they are not wanted.
 struct AttentionArgs {
   AttentionStep step;
   DType dtype;

@@ -28,8 +28,8 @@ struct JoinEdgesArgs {
                    to = given ? given[int64_t{edges} + edge] : own;
     const bool in_range = from < static_cast<uint64_t>(at(kSources, block)) &&
                           to < static_cast<uint64_t>(at(kTargets, block));
-    source[edge] = in_range ? from + at(kSourceStart, block) : -1;
-    target[edge] = in_range ? to + at(kTargetStart, block) : -1;
+    source[edge] = in_range ? static_cast<int>(from + at(kSourceStart, block)) : -1;
+    target[edge] = in_range ? static_cast<int>(to + at(kTargetStart, block)) : -1;
     relation[edge] = in_range ? at(kRelation, block) : -1;
     return in_range;
   }

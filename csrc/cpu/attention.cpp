@@ -259,13 +259,17 @@ void run(const AttentionArgs& args, const Context& context) {
 
 void attention(const AttentionArgs& given, const Context& context) {
   const AttentionArgs args = given.reading_scalars();
+  const bool is_scalar = args.heads * args.width == 1 && args.dtype == DType::kFloat32;
+  if (!is_scalar && args.width % (args.dtype == DType::kFloat64 ? 8 : 4)) {
+    throw std::logic_error("gnnlayers: a head must be padded to whole lanes");
+  }
   dispatch_score(args.score, [&](auto score) {
     using Score = decltype(score);
     if (args.dtype == DType::kFloat64) return run<Lane<double, kVectorBytes>, Score>(args, context);
     if (args.dtype != DType::kFloat32) {
       throw std::logic_error("gnnlayers: the CPU attends in float32 and float64 only");
     }
-    if (args.heads * args.width == 1) return run<ScalarLane<float>, Score>(args, context);
+    if (is_scalar) return run<ScalarLane<float>, Score>(args, context);
     using Wide = Lane<float, kVectorBytes>;
     args.width % Wide::kColumns ? run<Lane<float, 16>, Score>(args, context)
                                 : run<Wide, Score>(args, context);

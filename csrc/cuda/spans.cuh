@@ -1,4 +1,4 @@
-// Which V columns of a row a lane of SpMM and SDDMM holds. A line is 2^line_bits lanes
+// Which V columns of a row a lane of SpMM, SDDMM or attention holds. A line is 2^line_bits lanes
 // that share a stretch of one outer index.
 #pragma once
 

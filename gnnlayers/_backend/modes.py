@@ -81,7 +81,7 @@ def is_eager() -> bool:
 
 # Constant, so that it really runs: some releases of torch.compile take `is_exporting` for true.
 @torch.compiler.assume_constant_result
-def _exports() -> bool:
+def exports() -> bool:
     return is_exporting()
 
 
@@ -173,7 +173,7 @@ def is_last_backward() -> bool:
 
 def is_for_speed() -> bool:
     """Eager or compiled: nobody reads which ops run, as they would in an export or a transform."""
-    return not (_exports() or is_transformed()) if is_compiling() else is_eager()
+    return not (exports() or is_transformed()) if is_compiling() else is_eager()
 
 
 def may_reach(size: int, bound: int) -> bool:

@@ -30,6 +30,9 @@ _WIDEST_HEAD, _WIDEST_LEAN_HEAD = 256, 128
 # From this mean degree on, GAT saves two partial sums for each target, to spare a pass over the
 # edges that takes at least twice as long as writing and reading them.
 _SAVING_DEGREE = 8
+# A GPU can read a head of any width, in more loads. Those outweigh a padded copy from this mean
+# degree on, by the element's bytes, but for as many edges as the copy's launches cost the host.
+_PADDING_DEGREE, _EDGES_FOR_LAUNCHES = {4: 24, 2: 8}, 1 << 19
 # The outputs, as far as a call has them; see csrc/common/attention.h. "att" is the two joined.
 _OUTPUTS = "out", "normalizers", "scalars", "att", "saved_sums"
 _GRADIENTS = {f"operands.{name}": f"d_{name}" for name in ("value", "source", "target", "edge")}
@@ -117,6 +120,14 @@ def _padded(operand: Any, heads: int, width: int) -> Any:
     return pad(operand, (0, width - operand.shape[2]))
 
 
+def _reads_ragged_heads(adj: CSR, value: Tensor, width: int) -> bool:
+    """An export is padded, since it may be moved to a CPU."""
+    if not value.is_cuda or value.dtype == torch.float64 or width > _WIDEST_LEAN_HEAD:
+        return False
+    most_edges = _PADDING_DEGREE[value.dtype.itemsize] * adj.size(TARGET) + _EDGES_FOR_LAUNCHES
+    return not (modes.may_reach(adj.num_edges, most_edges) or modes.exports())
+
+
 def _fused(call: Attention, width: int, keys: int) -> Tensor:
     """`width` is of a head's values, and `keys` of what its score reads."""
     operands, heads, score = call.operands, call.heads, call.score
@@ -132,6 +143,8 @@ def _fused(call: Attention, width: int, keys: int) -> Tensor:
     padded = widest + -widest % (4 if lean else 8)
     if value.is_cpu and widest * heads == 1 and value.dtype != torch.float64:
         padded = 1  # which has a kernel of scalars
+    elif padded != widest and _reads_ragged_heads(call.adj, value, widest):
+        padded = widest
     pads = width != padded or keys != padded
     if pads:
         operands = Operands(*[_padded(t, heads, padded) for t in operands.by_head(score, heads)])

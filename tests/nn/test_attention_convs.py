@@ -1,5 +1,8 @@
 """GATConv, GATv2Conv and TransformerConv beside PyG's."""
 
+import sys
+from unittest import mock
+
 import pytest
 import torch
 from torch_geometric import EdgeIndex
@@ -66,6 +69,25 @@ def test_options_match_pyg(device, name, options, weights):
     ours, stock = layers(name, device, **options)
     assert repr(ours) == repr(stock)
     assert_same(*(results(c, *given, return_attention_weights=weights) for c in (ours, stock)))
+
+
+@each_layer
+@pytest.mark.parametrize(("heads", "width"), [(1, 7), (8, 1), (3, 25), (2, 127)])
+@pytest.mark.parametrize(("nodes", "options"), [(40, {}), (400, {"edge_dim": 3})], ids=str)
+def test_a_gpu_pads_no_head_on_a_sparse_graph(device, dtype, name, heads, width, nodes, options):
+    """With the fewer nodes, GAT saves its partial sums."""
+    edge_index, _ = awkward_graph(device, nodes, nodes, hub=300)
+    given = double(nodes, 8, device=device), edge_index, *attributes(options, edge_index)
+    conv = layers(name, device, heads=heads, out_channels=width, **options)[0].to(dtype)
+    module = sys.modules["gnnlayers._primitives.attention"]
+    with (
+        native_calls("attention") as calls,
+        mock.patch.object(module, "pad", wraps=module.pad) as pad,
+    ):
+        conv(*[t.to(dtype) if t.is_floating_point() else t for t in given])
+    assert (calls, pad.called) == (["attention"], device == "cpu" or dtype == torch.float64)
+    if dtype == torch.float32 or width > 1:  # as in the next test
+        assert_near_float64(conv, dtype, *given)
 
 
 def dense_graph(device):

@@ -23,7 +23,7 @@ from support import (
 SCORES = ["gat", "gatv2", "dot"]
 each_score = pytest.mark.parametrize("score", SCORES)
 with_and_without_edges = pytest.mark.parametrize("edge", [False, True])
-wide_and_single = pytest.mark.parametrize("shape", [(3, 8), (1, 1)], ids=str)  # heads and width
+each_shape = pytest.mark.parametrize("shape", [(3, 8), (3, 5), (1, 1)], ids=str)  # heads and width
 
 
 def operands(score, size, heads, width, edges=None, **options):
@@ -82,6 +82,17 @@ def test_matches_the_formula(device, dtype, score, edge, heads, width):
     assert_follows_formula(score, edge_index, (40, 30), inputs)
 
 
+@each_score
+@with_and_without_edges
+@pytest.mark.parametrize(("heads", "width"), [(8, 3), (11, 25), (2, 127)])
+def test_ragged_heads_match_the_formula(device, dtype, score, edge, heads, width):
+    """A GPU reads them without padding."""
+    edge_index, _ = awkward_graph(device, 90, 70, hub=300)
+    edges = edge_index.shape[1] if edge else None
+    inputs = operands(score, (90, 70), heads, width, edges, device=device, dtype=dtype)
+    assert_follows_formula(score, edge_index, (90, 70), inputs)
+
+
 @given(
     st.sampled_from(SCORES),
     st.integers(2, 12),
@@ -129,7 +140,7 @@ def test_heads_that_are_gathered_a_narrow_slab_at_a_time(device, score, heads):
 
 @each_score
 @pytest.mark.parametrize("layout", ["heads first", "sliced", "shifted", "columns first", "shared"])
-@wide_and_single
+@each_shape
 def test_any_strides(device, score, layout, shape):
     edge_index, _ = awkward_graph(device, hub=20)
     view = {
@@ -167,7 +178,7 @@ def test_the_slope_the_scale_and_a_missing_target_score(device):
 
 
 @each_score
-@wide_and_single
+@each_shape
 def test_a_masked_edge_counts_for_nothing(device, route, score, shape):
     edge_index, _ = awkward_graph(device)
     keep = (torch.rand(edge_index.shape[1], device=device) < 0.7) & (edge_index[1] != 3)
@@ -199,7 +210,7 @@ def test_the_weights_are_differentiable(device, score, edge):
 
 @each_score
 @with_and_without_edges
-@wide_and_single
+@each_shape
 def test_dropout_uses_one_mask_forward_and_backward(device, dtype, score, edge, shape):
     edge_index, _ = awkward_graph(device, hub=300)
     edges = edge_index.shape[1] if edge else None
@@ -319,7 +330,7 @@ def test_large_scores_keep_their_weights_and_a_nan_its_group(device, score):
 
 
 @pytest.mark.parametrize("score", ["gat", "dot"])
-@wide_and_single
+@each_shape
 def test_the_gradient_finds_the_very_same_huge_scores(device, score, shape):
     """One unit in their last place would change a weight by orders of magnitude."""
     edge_index, _ = awkward_graph(device, hub=20)

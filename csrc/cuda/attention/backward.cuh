@@ -13,10 +13,10 @@ __device__ void add_states(const A* other, A* state) {
 
 // With g a weight's gradient, a target's gradient is the sum of weight * g * slope, less the mean
 // of g times the sum of weight * slope. State: those two sums, and the mean.
-template <class T, int W, class Score, PerEdge kPerEdge>
-class BackwardByTargetPass : public TargetPass<T, W, Score, kPerEdge> {
-  using Base = TargetPass<T, W, Score, kPerEdge>;
-  static constexpr int kOwn = Score::kRows ? W : 1, kMean = 2 * kOwn;
+template <class T, class Span, class Score, PerEdge kPerEdge>
+class BackwardByTargetPass : public TargetPass<T, Span, Score, kPerEdge> {
+  using Base = TargetPass<T, Span, Score, kPerEdge>;
+  static constexpr int W = Span::kWidth, kOwn = Score::kRows ? W : 1, kMean = 2 * kOwn;
 
  public:
   using typename Base::A, typename Base::Edge;
@@ -75,7 +75,7 @@ class BackwardByTargetPass : public TargetPass<T, W, Score, kPerEdge> {
   __device__ void recall(const AttentionArgs& args, int target, A* state) const {
     const auto along = [&](int which) {
       const A part =
-          this->dot(this->own_.upstream, Lane<T, W>::read(this->saved_sum(args, target, which)));
+          this->dot(this->own_.upstream, this->load(this->saved_sum(args, target, which)));
       return subwarp_sum(normalizer_.share == 0 ? 0 : part, this->place_.line_bits);
     };
     state[kMean] = along(0), state[0] = along(1), state[kOwn] = 0;
@@ -86,10 +86,11 @@ class BackwardByTargetPass : public TargetPass<T, W, Score, kPerEdge> {
 };
 
 // State: the gradient of the values, and then that of the keys or of the scalar, if there is one.
-template <class T, int W, class Score, PerEdge kPerEdge>
-class BackwardBySourcePass : public AttentionPass<T, W, Score, kPerEdge> {
-  using Base = AttentionPass<T, W, Score, kPerEdge>;
+template <class T, class Span, class Score, PerEdge kPerEdge>
+class BackwardBySourcePass : public AttentionPass<T, Span, Score, kPerEdge> {
+  using Base = AttentionPass<T, Span, Score, kPerEdge>;
   using typename Base::Ends;
+  static constexpr int W = Span::kWidth;
 
  public:
   using typename Base::A;
@@ -118,8 +119,8 @@ class BackwardBySourcePass : public AttentionPass<T, W, Score, kPerEdge> {
   __device__ static void clear(A*) {}
 
   __device__ void read(const AttentionArgs& args, int target, int id, Edge& edge) const {
-    edge.ends.upstream = Base::row(upstream_, args.upstream, target);
-    if constexpr (Score::kRows) edge.ends.target = Base::row(targets_, args.target, target);
+    edge.ends.upstream = this->row(upstream_, args.upstream, target);
+    if constexpr (Score::kRows) edge.ends.target = this->row(targets_, args.target, target);
     edge.summary = Lane<A, 4>::read(&summaries_[int64_t{target} * args.tile_heads].largest);
     this->read_edge(args, id, edge.ends);
   }

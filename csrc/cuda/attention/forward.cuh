@@ -7,9 +7,10 @@ namespace gnnlayers::cuda {
 
 // State: the weighted values, the largest score, and the sum of the weights. With kSavesSums the
 // two sums follow again, with each weight times its score's slope.
-template <class T, int W, class Score, PerEdge kPerEdge, bool kSavesSums = false>
-class ForwardPass : public TargetPass<T, W, Score, kPerEdge> {
-  using Base = TargetPass<T, W, Score, kPerEdge>;
+template <class T, class Span, class Score, PerEdge kPerEdge, bool kSavesSums = false>
+class ForwardPass : public TargetPass<T, Span, Score, kPerEdge> {
+  using Base = TargetPass<T, Span, Score, kPerEdge>;
+  static constexpr int W = Span::kWidth;
 
  public:
   using Base::Base;
@@ -69,11 +70,11 @@ class ForwardPass : public TargetPass<T, W, Score, kPerEdge> {
       A* sloped = state + kSloped;
 #pragma unroll
       for (int v = 0; v < W; ++v) sloped[v] = (sloped[v] - state[kSlopedTotal] * state[v]) * share;
-      Lane<T, W>::write(this->saved_sum(args, target, 0), state);
-      Lane<T, W>::write(this->saved_sum(args, target, 1), sloped);
+      this->store(this->saved_sum(args, target, 0), state);
+      this->store(this->saved_sum(args, target, 1), sloped);
     }
     if (args.bias) {
-      const auto bias = Lane<T, W>::read(this->template in_rows<const T>(args, args.bias, 0));
+      const auto bias = this->load(this->template in_rows<const T>(args, args.bias, 0));
 #pragma unroll
       for (int v = 0; v < W; ++v) state[v] += static_cast<A>(bias.at[v]);
     }
@@ -85,10 +86,11 @@ class ForwardPass : public TargetPass<T, W, Score, kPerEdge> {
 // An additive score whose scalars are the values' dot products with `att`. Taking a source's from
 // its row, which is read anyway, is as quick as fetching it. Each node's own are left for the
 // gradients, which need to find the very same.
-template <class T, int W, PerEdge kPerEdge, bool kSavesSums>
-class ProjectingPass : public ForwardPass<T, W, AdditiveScore, kPerEdge, kSavesSums> {
-  using Base = ForwardPass<T, W, AdditiveScore, kPerEdge, kSavesSums>;
+template <class T, class Span, PerEdge kPerEdge, bool kSavesSums>
+class ProjectingPass : public ForwardPass<T, Span, AdditiveScore, kPerEdge, kSavesSums> {
+  using Base = ForwardPass<T, Span, AdditiveScore, kPerEdge, kSavesSums>;
   using Base::dot;
+  static constexpr int W = Span::kWidth;
 
  public:
   using typename Base::A, typename Base::Edge;
@@ -108,7 +110,7 @@ class ProjectingPass : public ForwardPass<T, W, AdditiveScore, kPerEdge, kSavesS
   }
 
   __device__ void read(const AttentionArgs& args, int source, int id, Edge& edge) const {
-    edge.value = Base::row(this->values_, args.value, source);
+    edge.value = this->row(this->values_, args.value, source);
     this->read_edge(args, id, edge);
   }
 

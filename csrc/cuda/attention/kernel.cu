@@ -35,7 +35,9 @@ template <class Pass>
 constexpr Occupancy occupancy() {
   using Score = typename Pass::Score;
   if (sizeof(typename Pass::A) == 8) return {2, 2};
-  if (Pass::kWidth > 4) return {2, Score::kRows ? 4 : 6};
+  if (Pass::Columns::kWidth > 4) return {2, Score::kRows ? 4 : 6};
+  if (!Pass::Columns::kPacked)
+    return {Score::kRows ? 2 : 4, Pass::kBySource && Pass::kNamesEdges ? 5 : 6};
   if (!Score::kRows) return {4, 7};
   if (Pass::kBySource)
     return !Score::kAtt ? Occupancy{2, 6} : Pass::kNamesEdges ? Occupancy{1, 8} : Occupancy{2, 7};
@@ -46,6 +48,16 @@ template <class Pass>
 constexpr int kEdgesInFlight = occupancy<Pass>().edges;
 template <class Pass>
 constexpr int kResident = occupancy<Pass>().blocks;
+
+template <class Pass>
+int line_bits_of(const AttentionArgs& args) {
+  return subwarp_bits(divide_up(args.width, Pass::Columns::kWidth));
+}
+
+template <class Pass>
+__device__ int first_column(int lane, int line_bits) {
+  return Pass::Columns::first_of(lane & ((1 << line_bits) - 1), line_bits);
+}
 
 template <class Pass>
 struct EdgeRows {
@@ -116,7 +128,7 @@ __device__ void add_edges(const AttentionArgs& args, Pass& pass, WorkItem chunk,
 template <class Pass, class A>
 __device__ void leave_att_sums(const AttentionArgs& args, const Pass& pass, HeadPlace place,
                                int subwarp, A* att_sums) {
-  constexpr int W = Pass::kWidth, kRows = Pass::kAttRows;
+  constexpr int W = Pass::Columns::kWidth, kRows = Pass::kAttRows;
   __shared__ A shared[kRows * W][kBlock + 1];
 #pragma unroll
   for (int i = 0; i < kRows * W; ++i) shared[i][threadIdx.x] = pass.att_sums[i / W][i % W];
@@ -127,7 +139,8 @@ __device__ void leave_att_sums(const AttentionArgs& args, const Pass& pass, Head
     for (int thread = threadIdx.x & (subwarp - 1); thread < kBlock; thread += subwarp)
       sum += shared[i][thread];
     const int64_t row = int64_t{blockIdx.x} * kRows + i / W;
-    att_sums[(row * args.heads + place.head) * args.width + place.column + i % W] = sum;
+    const int column = place.column + (i % W << (Pass::Columns::kPacked ? 0 : place.line_bits));
+    if (column < args.width) att_sums[(row * args.heads + place.head) * args.width + column] = sum;
   }
 }
 
@@ -143,7 +156,7 @@ __global__ void __launch_bounds__(kBlock, kResident<Pass>)
   const int lane =
       ((first_tile + blockIdx.y) << subwarps.subwarp_bits) + (threadIdx.x & (subwarp - 1));
   const int head = (subwarps.first_lane + lane) >> subwarps.line_bits;
-  const int column = (lane & ((1 << subwarps.line_bits) - 1)) * Pass::kWidth;
+  const int column = first_column<Pass>(lane, subwarps.line_bits);
   const HeadPlace place{head < args.heads ? head : 0, column < args.width ? column : 0,
                         head < args.heads && column < args.width, subwarps.line_bits};
   if (chunk.begin < chunk.end)
@@ -213,7 +226,7 @@ struct Widths {
 
 template <class Pass>
 Widths widths_of(const AttentionArgs& args, int rows, int neighbors, int device) {
-  const int line_bits = subwarp_bits(args.width / Pass::kWidth), positions = args.csr.positions;
+  const int line_bits = line_bits_of<Pass>(args), positions = args.csr.positions;
   const int widest = subwarp_bits(greater(args.heads << line_bits, kEdgesInFlight<Pass>));
   const int cached = cached_subwarp_bits(widest, neighbors, positions, device);
   // Tiles are fewer if each would fetch the whole sector of an additive score's scalars, or would
@@ -276,7 +289,7 @@ template <class Pass>
 __global__ void __launch_bounds__(kThreads)
     recall_targets(const __grid_constant__ AttentionArgs args, int line_bits) {
   const int64_t line = thread_index() >> line_bits;
-  const int column = (threadIdx.x & ((1 << line_bits) - 1)) * Pass::kWidth;
+  const int column = first_column<Pass>(threadIdx.x, line_bits);
   const int last = args.csr.rows - 1, target = lesser<int64_t>(line / args.heads, last);
   const bool inside = line / args.heads <= last && column < args.width;
   Pass pass(args, {static_cast<int>(line % args.heads), inside ? column : 0, inside, line_bits},
@@ -288,16 +301,17 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Pass>
 void launch_recall(const AttentionArgs& args, const Context& context) {
-  const int line_bits = subwarp_bits(args.width / Pass::kWidth);
+  const int line_bits = line_bits_of<Pass>(args);
   const int64_t lines = int64_t{args.csr.rows} * args.heads;
   launch(recall_targets<Pass>, threads_for(lines << line_bits), context, args, line_bits);
 }
 
-template <class T, int W, class Score, PerEdge kPerEdge>
+template <class T, class Span, class Score, PerEdge kPerEdge>
 void launch_step(AttentionArgs args, const Context& context) {
-  using BackwardByTarget = BackwardByTargetPass<T, W, Score, kPerEdge>;
-  using BackwardBySource = BackwardBySourcePass<T, W, Score, kPerEdge>;
-  if (args.width % W) throw std::logic_error("gnnlayers: a head must be padded to whole lanes");
+  using BackwardByTarget = BackwardByTargetPass<T, Span, Score, kPerEdge>;
+  using BackwardBySource = BackwardBySourcePass<T, Span, Score, kPerEdge>;
+  if (Span::kPacked && args.width % Span::kWidth)
+    throw std::logic_error("gnnlayers: a head must be padded to whole lanes");
   if (args.step != AttentionStep::kForward) {
     const Widths last =
         widths_of<BackwardBySource>(args, args.value.rows, args.upstream.rows, context.device);
@@ -308,10 +322,11 @@ void launch_step(AttentionArgs args, const Context& context) {
     case AttentionStep::kForward:
       if constexpr (!Score::kRows) {
         if (args.saved_sums)
-          return launch_pass<ProjectingPass<T, W, kPerEdge, true>>(args, context);
-        if (args.scalars) return launch_pass<ProjectingPass<T, W, kPerEdge, false>>(args, context);
+          return launch_pass<ProjectingPass<T, Span, kPerEdge, true>>(args, context);
+        if (args.scalars)
+          return launch_pass<ProjectingPass<T, Span, kPerEdge, false>>(args, context);
       }
-      return launch_pass<ForwardPass<T, W, Score, kPerEdge>>(args, context);
+      return launch_pass<ForwardPass<T, Span, Score, kPerEdge>>(args, context);
     case AttentionStep::kBackwardByTarget:
       if constexpr (!Score::kRows) {
         if (args.saved_sums) return launch_recall<BackwardByTarget>(args, context);
@@ -329,25 +344,32 @@ bool has_short_rows(const AttentionArgs& args) {
   return args.csr.positions < nodes * kMeanDegree / 2 && args.heads * args.width >= kLeastColumns;
 }
 
-template <class T, int W, class Score>
+template <class T, class Span, class Score>
 void launch_without_rows(const AttentionArgs& args, const Context& context) {
-  args.names_edges() ? launch_step<T, W, Score, PerEdge::kScalars>(args, context)
-                     : launch_step<T, W, Score, PerEdge::kNothing>(args, context);
+  args.names_edges() ? launch_step<T, Span, Score, PerEdge::kScalars>(args, context)
+                     : launch_step<T, Span, Score, PerEdge::kNothing>(args, context);
 }
 
 template <class T, class Score>
 void attention_as(const AttentionArgs& args, const Context& context) {
   constexpr int kWide = kWidestHead / kWarp;
   if constexpr (sizeof(T) < 8) {
-    const bool wide = args.width > kWarp * kVector<T>;
+    using Ragged = Spread<4>;
+    const bool wide = args.width > kWarp * kVector<T>, has_rows = Score::kRows && args.edge.data;
+    if (args.width % (has_rows ? kWide : kVector<T>) && args.width <= kWarp * Ragged::kWidth) {
+      if constexpr (Score::kRows) {
+        if (has_rows) return launch_step<T, Ragged, Score, PerEdge::kRows>(args, context);
+      }
+      return launch_without_rows<T, Ragged, Score>(args, context);
+    }
     if constexpr (!Score::kRows) {
       if (wide || (args.width % kWide == 0 && has_short_rows(args)))
-        return launch_without_rows<T, kWide, Score>(args, context);
+        return launch_without_rows<T, Packed<kWide>, Score>(args, context);
     }
-    if (!wide && !(Score::kRows && args.edge.data))
-      return launch_without_rows<T, kVector<T>, Score>(args, context);
+    if (!wide && !has_rows) return launch_without_rows<T, Packed<kVector<T>>, Score>(args, context);
   }
-  launch_step<T, kWide, Score, Score::kRows ? PerEdge::kRows : PerEdge::kScalars>(args, context);
+  launch_step<T, Packed<kWide>, Score, Score::kRows ? PerEdge::kRows : PerEdge::kScalars>(args,
+                                                                                          context);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// What one lane of the attention kernel does with a row's edges. A lane owns W columns of one head,
-// and a line of lanes the whole head.
+// What one lane of the attention kernel does with a row's edges. A lane owns a `Span` of W columns
+// of one head, and a line of lanes the whole head.
 //
 // A pass `read`s an edge, gives its parts of kDots `dots` over the line, and `add`s the edge to a
 // state of kState accumulators. It `merge`s the states of a split row, and `finish`es one.
@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/scores.h"
-#include "cuda/lanes.cuh"
+#include "cuda/spans.cuh"
 
 namespace gnnlayers::cuda {
 
@@ -35,12 +35,13 @@ enum class PerEdge {
   kRows,     // those, and rows
 };
 
-template <class T, int W, class ScoreType, PerEdge kPerEdge>
+template <class T, class Span, class ScoreType, PerEdge kPerEdge>
 class AttentionPass {
  public:
   using A = Accumulator<T>;
   using Score = ScoreType;
-  static constexpr int kWidth = W, kAttRows = 0;
+  using Columns = Span;
+  static constexpr int W = Span::kWidth, kAttRows = 0;
   static constexpr bool kNamesEdges = kPerEdge != PerEdge::kNothing,
                         kEdgeRows = kPerEdge == PerEdge::kRows;
   static constexpr bool kFetchesScalars = false, kRescales = false;
@@ -55,10 +56,33 @@ class AttentionPass {
   };
 
   __device__ AttentionPass(const AttentionArgs& args, HeadPlace place)
-      : place_(place), factor_(args.factor), kept_(args.kept_scale) {
+      : place_(place),
+        span_(place.line_bits, args.width - place.column),
+        factor_(args.factor),
+        kept_(args.kept_scale) {
     if constexpr (sizeof(A) == 4) asm("" : "+f"(factor_));  // or it is converted for each edge
     if (kNamesEdges && args.seed) dropout_ = args.dropout_of(__ldg(args.seed));
     if constexpr (Score::kAtt) att_ = att_row(args, 0);
+  }
+
+  template <class E>
+  __device__ Pack<E, W> load(const E* from) const {
+    if constexpr (Span::kPacked)
+      return Lane<T, W>::read(from);
+    else
+      return span_.read(from, 1);
+  }
+
+  template <class E>
+  __device__ void store(E* to, const A* words) const {
+    if constexpr (Span::kPacked) {
+      Lane<T, W>::write(to, words);
+    } else {
+      Pack<E, W> pack;
+#pragma unroll
+      for (int v = 0; v < W; ++v) pack.at[v] = static_cast<E>(words[v]);
+      span_.write(pack, to);
+    }
   }
 
   template <class E>
@@ -67,13 +91,13 @@ class AttentionPass {
     return Lane<T, W>::pinned(reinterpret_cast<const char*>(first));
   }
 
-  __device__ static Row row(const char* start, const Operand& operand, int row) {
+  __device__ Row row(const char* start, const Operand& operand, int row) const {
     const uint64_t offset = uint64_t{static_cast<uint32_t>(row)} * operand.row_bytes;
-    return Lane<T, W>::read(reinterpret_cast<const T*>(start + offset));
+    return load(reinterpret_cast<const T*>(start + offset));
   }
 
   __device__ Row row(const Operand& operand, int row) const {
-    return Lane<T, W>::read(operand.at<T>(row, place_.head, 0) + place_.column);
+    return load(operand.at<T>(row, place_.head, 0) + place_.column);
   }
 
   __device__ A scalar(const Operand& operand, int row) const {
@@ -81,7 +105,7 @@ class AttentionPass {
   }
 
   __device__ Pack<A, W> att_row(const AttentionArgs& args, int row) const {
-    return Lane<T, W>::read(in_rows<const A>(args, args.att, row));
+    return load(in_rows<const A>(args, args.att, row));
   }
 
   __device__ void read_edge(const AttentionArgs& args, int id, Ends& ends) const {
@@ -122,7 +146,7 @@ class AttentionPass {
   }
 
   __device__ void write(const AttentionArgs& args, void* out, int row, const A* words) const {
-    if (out && place_.inside) Lane<T, W>::write(in_rows<T>(args, out, row), words);
+    if (out && place_.inside) store(in_rows<T>(args, out, row), words);
   }
 
   template <class E>
@@ -171,15 +195,16 @@ class AttentionPass {
   }
 
   HeadPlace place_;
+  Span span_;
   A factor_, kept_;
   Dropout dropout_;
   Pack<A, W> att_;
 };
 
 // The passes that are sorted by target.
-template <class T, int W, class Score, PerEdge kPerEdge>
-class TargetPass : public AttentionPass<T, W, Score, kPerEdge> {
-  using Base = AttentionPass<T, W, Score, kPerEdge>;
+template <class T, class Span, class Score, PerEdge kPerEdge>
+class TargetPass : public AttentionPass<T, Span, Score, kPerEdge> {
+  using Base = AttentionPass<T, Span, Score, kPerEdge>;
 
  public:
   using typename Base::A;
@@ -197,8 +222,8 @@ class TargetPass : public AttentionPass<T, W, Score, kPerEdge> {
   }
 
   __device__ void read(const AttentionArgs& args, int source, int id, Edge& edge) const {
-    edge.value = Base::row(values_, args.value, source);
-    if constexpr (Score::kKeys) edge.key = Base::row(sources_, args.source, source);
+    edge.value = this->row(values_, args.value, source);
+    if constexpr (Score::kKeys) edge.key = this->row(sources_, args.source, source);
     if constexpr (!Score::kRows)
       edge.source_score = __ldg(reinterpret_cast<const A*>(
           sources_ + uint64_t{static_cast<uint32_t>(source)} * args.source.row_bytes));
