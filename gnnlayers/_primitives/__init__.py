@@ -23,7 +23,9 @@ from gnnlayers._primitives.matmul import (
 from gnnlayers._primitives.message import ABSENT, Epilogue, Message, Operand
 from gnnlayers._primitives.norm import WIDEST_NORM, LayerNorm, layer_norm
 from gnnlayers._primitives.relational import (
+    all_pair_products,
     cheapest_pairs,
+    has_all_pairs,
     pair_products,
     relational_lookup,
     relational_sum,

@@ -34,20 +34,32 @@ def cheapest_pairs(adj: CSR, weight: Tensor) -> CSR:
     )
 
 
-def pair_products(adj: CSR, end: int, x: Tensor, weight: Tensor) -> Tensor:
-    """`x[node] @ weight[relation]` for each pair at that end of the edges."""
-    name = adj.roles[end - 1]
-    if (pairs := adj.sizes.get(f"{name}_pair")) is None:
-        ptr, nodes = pairs_at(adj, end).ptr, Rows.of(graph.pair_nodes(adj, end))
-        return segment_matmul(Factors(x, weight), ptr, nodes)
+def has_all_pairs(adj: CSR) -> bool:
+    return "source_pair" in adj.sizes
+
+
+def all_pair_products(adj: CSR, ends: tuple[int, ...], x: Tensor, weight: Tensor) -> Tensor:
+    """`x[node] @ weight[relation]` for every node and relation, for the edges to read at `ends`."""
 
     def without_edges() -> Tensor:
         nodes = x.new_ones(x.shape[0] + 1, 1, dtype=torch.bool)  # -1 names the last
-        return nodes.index_fill_(0, adj.index(end).long(), False)[:-1]
+        for end in ends:
+            nodes.index_fill_(0, adj.index(end).long(), False)
+        return nodes[:-1]
 
     # A NaN in a row that no edge reads must not reach the weight's gradient.
+    name = " or ".join([adj.roles[end - 1] for end in ends])
     x = x.masked_fill(adj.part(f"{name} without edges", without_edges), 0)
-    return (x @ weight.transpose(0, 1).flatten(1)).view(pairs, weight.shape[2])
+    relations, _, width = weight.shape
+    return (x @ weight.transpose(0, 1).flatten(1)).view(x.shape[0] * relations, width)
+
+
+def pair_products(adj: CSR, end: int, x: Tensor, weight: Tensor) -> Tensor:
+    """`x[node] @ weight[relation]` for each pair at that end of the edges."""
+    if has_all_pairs(adj):
+        return all_pair_products(adj, (end,), x, weight)
+    ptr, nodes = pairs_at(adj, end).ptr, Rows.of(graph.pair_nodes(adj, end))
+    return segment_matmul(Factors(x, weight), ptr, nodes)
 
 
 def _shares(adj: CSR, like: Tensor) -> Tensor:

@@ -91,9 +91,7 @@ class RGATConv(FusedConv, torch_geometric.nn.RGATConv):
         # Not by what is sorted already: a checkpoint's second pass must take the first one's way.
         if not isinstance(edge_index, Graph):
             adj = _primitives.cheapest_pairs(adj, weight)
-        values = _primitives.pair_products(adj, SOURCE, source, autocast(weight))
-        of_queries = autocast(self._query_weights(weight))
-        queries = _primitives.pair_products(adj, TARGET, target, of_queries)
+        values, queries = self._products(adj, source, target, weight)
         wide, edge = accumulator(values.dtype), self._edge_scores(edge_attr, adj.num_edges)
         terms = _Terms(values, cast(values @ self.k, wide), cast(queries, wide), edge)
 
@@ -110,13 +108,24 @@ class RGATConv(FusedConv, torch_geometric.nn.RGATConv):
         x = as_factor("x", dense(x), (None, self.in_channels), self.q)
         return snapshot(x, *self._parameters.values())
 
+    def _products(
+        self, adj: CSR, source: Tensor, target: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The sending pairs' values, and the receiving pairs' queries."""
+        if source is target and _primitives.has_all_pairs(adj):  # so those are the same pairs
+            values = _primitives.all_pair_products(adj, (SOURCE, TARGET), source, autocast(weight))
+            return values, values @ self.q
+        values = _primitives.pair_products(adj, SOURCE, source, autocast(weight))
+        of_queries = autocast(self._query_weights(weight))
+        return values, _primitives.pair_products(adj, TARGET, target, of_queries)
+
     def _fuses(self, adj: CSR, x: Tensor) -> bool:
         return (
             self.attention_mode == _ADDITIVE
             and self.attention_mechanism != _WITHIN
             and not (self.training and self.dropout)  # the kernel's mask is not PyG's
             # It saves calls, but a CPU pays more for each pair, and most pairs have one edge.
-            and (not x.is_cpu or "source_pair" in adj.sizes)
+            and (not x.is_cpu or _primitives.has_all_pairs(adj))
         )
 
     def _fused(self, adj: CSR, terms: _Terms, reduce: str, returns: bool) -> tuple[Tensor, Any]:
