@@ -58,23 +58,28 @@ bool copy_index(GivenIndex index, int first, int last) {
   return largest < static_cast<uint64_t>(index.size);
 }
 
-// Returns whether all edges were in range.
-bool copy_edges(const EdgeCopy& given, const Context& context) {
-  const int64_t count = given.written;
+constexpr int64_t kInRange = 1, kOutOfRange = 2;  // tickets, since a CPU knows at once
+
+// Shares out write(first, last), which says whether those edges were in range. Returns the ticket.
+template <class Write>
+int64_t write_edges(int64_t count, const Context& context, Write write) {
   const int tasks = cpu::task_count(count, 4 * kPositionsPerTask, context.threads);
   std::atomic<bool> all{true};
   cpu::parallel_for(tasks, context.threads, [&](int64_t task) {
+    if (!write(count * task / tasks, count * (task + 1) / tasks)) all = false;
+  });
+  return all ? kInRange : kOutOfRange;
+}
+
+int64_t copy_edges(const EdgeCopy& given, const Context& context) {
+  return write_edges(given.written, context, [&](int first, int last) {
     const EdgeCopy copy = given;  // which the stores cannot alias
-    const int first = count * task / tasks, last = count * (task + 1) / tasks;
     bool done = !copy.indices[0].looped, in_range = true;
     for (int k = 0; done && k < copy.count; ++k) done = copy_index(copy.indices[k], first, last);
     for (int i = first; !done && i < last; ++i) in_range &= copy.write(i);
-    if (!in_range) all = false;
+    return in_range;
   });
-  return all;
 }
-
-constexpr int64_t kInRange = 1, kOutOfRange = 2;  // tickets, since a CPU knows at once
 
 }  // namespace
 
@@ -83,7 +88,7 @@ bool is_in_range(int64_t ticket) { return ticket == kInRange; }
 bool is_unsplit(int64_t) { return true; }
 
 void build_csr(const BuildCsrArgs& args, const Context& context) {
-  *args.ticket = copy_edges(args.copy, context) ? kInRange : kOutOfRange;
+  *args.ticket = copy_edges(args.copy, context);
   const IndexSort* sorts = args.sorts;
   const int positions = sorts->csr.positions;
   if (sorts->perm && positions <= kCachedPositions) {
@@ -94,20 +99,16 @@ void build_csr(const BuildCsrArgs& args, const Context& context) {
 }
 
 void join_edges(const JoinEdgesArgs& given, const Context& context) {
-  const int64_t count = given.edges;
-  const int tasks = cpu::task_count(count, 4 * kPositionsPerTask, context.threads);
-  std::atomic<bool> all{true};
-  cpu::parallel_for(tasks, context.threads, [&](int64_t task) {
+  *given.ticket = write_edges(given.edges, context, [&](int edge, int last) {
     const JoinEdgesArgs args = given;  // which the stores cannot alias
     bool in_range = true;
-    for (int edge = count * task / tasks, last = count * (task + 1) / tasks; edge < last;) {
+    while (edge < last) {
       const int block = args.block_of(edge),
                 end = lesser(last, args.at(args.kFirstEdge, block + 1));
       for (; edge < end; ++edge) in_range &= args.write(edge, block);
     }
-    if (!in_range) all = false;
+    return in_range;
   });
-  *given.ticket = all ? kInRange : kOutOfRange;
 }
 
 }  // namespace gnnlayers
