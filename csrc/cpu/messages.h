@@ -80,10 +80,7 @@ class MessageReader {
   // the row does not exist.
   GNN_INLINE static const A* load(const Operand& operand, int position, Tile tile, A* buffer) {
     const int row = operand.row(position);
-    return row < 0 ? nullptr : load_row(operand, row, tile, buffer);
-  }
-
-  GNN_INLINE static const A* load_row(const Operand& operand, int row, Tile tile, A* buffer) {
+    if (row < 0) return nullptr;
     const T* from = operand.at<T>(row, tile.outer, tile.inner);
     if (operand.inner_stride == 0) {
       fill(buffer, tile.width, static_cast<A>(*from));

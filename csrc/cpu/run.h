@@ -3,8 +3,7 @@
 // Wide ones go edge by edge (messages.h), which overlaps their arithmetic with the next rows' wait.
 #pragma once
 
-#include "common/messages.h"
-#include "cpu/lanes.h"
+#include "cpu/messages.h"
 
 namespace gnnlayers::cpu::GNN_ISA {
 
@@ -101,9 +100,7 @@ class Run {
     gather<T>(message.lhs, width_, lhs), gather<A>(message.weight, 1, weight);
     if (message.combine == CombineKind::kCopy) return;
     gather<T>(message.rhs, width_, rhs_);
-    dispatch_combine(message.combine, [&](auto combine) {
-      for_each_element([&](int i) { lhs[i] = combine.of(lhs[i], rhs_[i]); });
-    });
+    combine(message.combine, lhs, rhs_, count_ * width_, lhs);
   }
 
   __attribute__((noinline, flatten)) void apply(const BackwardMask& backward) {
@@ -111,9 +108,7 @@ class Run {
     weigh();
     if (backward.derivative != Derivative::kNone) {
       gather<T>(forward.lhs, width_, lhs_), gather<T>(forward.rhs, width_, rhs_);
-      backward.dispatch_derivative([&](auto derive) {
-        for_each_element([&](int i) { values[i] = derive(values[i], lhs_[i], rhs_[i]); });
-      });
+      derive(backward, A(1), values, lhs_, rhs_, count_ * width_, values);
     }
     if (!backward.extreme.data) return;
     A factors[kMostEdges], *rivals = lhs_, *extremes = rhs_;
