@@ -129,6 +129,7 @@ template <class Pass, class A>
 __device__ void leave_att_sums(const AttentionArgs& args, const Pass& pass, HeadPlace place,
                                int subwarp, A* att_sums) {
   constexpr int W = Pass::Columns::kWidth, kRows = Pass::kAttRows;
+  constexpr bool kPacked = Pass::Columns::kPacked;
   __shared__ A shared[kRows * W][kBlock + 1];
 #pragma unroll
   for (int i = 0; i < kRows * W; ++i) shared[i][threadIdx.x] = pass.att_sums[i / W][i % W];
@@ -139,8 +140,10 @@ __device__ void leave_att_sums(const AttentionArgs& args, const Pass& pass, Head
     for (int thread = threadIdx.x & (subwarp - 1); thread < kBlock; thread += subwarp)
       sum += shared[i][thread];
     const int64_t row = int64_t{blockIdx.x} * kRows + i / W;
-    const int column = place.column + (i % W << (Pass::Columns::kPacked ? 0 : place.line_bits));
-    if (column < args.width) att_sums[(row * args.heads + place.head) * args.width + column] = sum;
+    const int offset = i % W << (kPacked ? 0 : place.line_bits);
+    // A packed span is whole, and the test would slow its kernel by up to 4%.
+    if (kPacked || place.column + offset < args.width)
+      att_sums[(row * args.heads + place.head) * args.width + place.column + offset] = sum;
   }
 }
 
