@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import gnnlayers
 from gnnlayers._primitives import matmul
 from gnnlayers.nn._hetero import groups
+from gnnlayers.nn.conv import _linears
 
 from support import DEVICES, reference_route
 
@@ -57,9 +58,9 @@ def _seeded_and_strict():
 
 
 @pytest.fixture(autouse=True)
-def _small_inputs_take_a_gpus_fast_paths(monkeypatch):
-    """As they do on a CPU."""
-    monkeypatch.setitem(groups.FEWEST_JOINED, True, 2)
+def _small_inputs_take_the_fast_paths(monkeypatch):
+    monkeypatch.setattr(groups, "FEWEST_JOINED", 2)
+    monkeypatch.setattr(_linears, "_FEWEST_GROUPED", {False: 2, True: 2})
     monkeypatch.setitem(matmul._LEAST_ELEMENTS, False, 0)
 
 

@@ -12,7 +12,10 @@ from torch_geometric import nn as pyg
 
 import gnnlayers
 from gnnlayers import Graph, accelerate, restore
+from gnnlayers._backend import outruns_torchs_product
+from gnnlayers._primitives import MANY_ROWS
 from gnnlayers.nn._hetero import groups
+from gnnlayers.nn.conv import _linears
 
 from support import native_calls
 
@@ -183,7 +186,7 @@ def test_too_few_layers_to_gain_are_called_in_turn(device, monkeypatch):
     stock, given = case("SAGE", device)
     ours = accelerate(copy.deepcopy(stock))
     for fewest, alone in ((len(TYPES), 0), (len(TYPES) + 1, len(TYPES))):
-        monkeypatch.setitem(groups.FEWEST_JOINED, device == "cuda", fewest)
+        monkeypatch.setattr(groups, "FEWEST_JOINED", fewest)
         assert_equal(derivatives(ours, given, "ad"), derivatives(stock, given, "ad"))
         assert called_alone(ours, *given) == alone
 
@@ -376,6 +379,19 @@ def test_to_hetero_is_fused(device, aggr, order):
     assert (ours.code, [*ours.state_dict()]) == (stock.code, [*stock.state_dict()])
     assert called_alone(ours, *given) == 0
     assert type(ours(*given)["a"].grad_fn).__name__ == "SegmentMatmulBackward"
+
+
+def test_too_few_linear_maps_to_gain_are_grouped_only_if_one_has_many_rows(device, monkeypatch):
+    monkeypatch.setitem(_linears._FEWEST_GROUPED, device == "cpu", 3)
+    linears = [torch.nn.Linear(16, 16, device=device) for _ in range(3)]
+    is_faster = outruns_torchs_product(linears[0].weight.device)
+    for counts, is_grouped in (((5, 7), False), ((5, 7, 9), True), ((5, MANY_ROWS), is_faster)):
+        used, xs = linears[: len(counts)], [torch.randn(n, 16, device=device) for n in counts]
+        outs = _linears.grouped_linears(used, xs)
+        assert (type(outs[0].grad_fn).__name__ == "SegmentMatmulBackward") == is_grouped
+        for out, linear, x in zip(outs, used, xs, strict=True):
+            expected = x.double() @ linear.weight.double().T + linear.bias.double()
+            torch.testing.assert_close(out, expected.float())
 
 
 def test_a_converted_model_is_copied_saved_compiled_and_restored(device, fresh_compiler):

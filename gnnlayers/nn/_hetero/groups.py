@@ -18,8 +18,8 @@ from gnnlayers.nn._pyg import stock_class
 # Of a group's nodes and edges, by whether they are on a GPU. A larger one would save no time that
 # matters there, and would leave a CPU's caches.
 MOST_ROWS = {False: 1 << 18, True: 1 << 20}
-# Of its layers. On a GPU the host takes as long for a group as for three or four layers.
-FEWEST_JOINED = {False: 2, True: 4}
+# Of its layers. A group's Python takes as long as that of three or four.
+FEWEST_JOINED = 4
 
 
 class Call(NamedTuple):
@@ -140,14 +140,13 @@ def _groups(calls: Sequence[Call]) -> Iterator[_Group]:
             if relation is not None and (kind.takes is None or kind.takes(relation)):
                 by_kind[kind].append(relation)
     for kind, relations in by_kind.items():
-        fewest = FEWEST_JOINED[relations[0].source.is_cuda]
-        if len(relations) < fewest or (kind.calls_nn and _share_a_state(relations)):
+        if len(relations) < FEWEST_JOINED or (kind.calls_nn and _share_a_state(relations)):
             continue
         for traits, layers in _alike_layers(kind, relations).items():
             if traits is None:
                 continue
             for alike in _alike_inputs(kind, traits, layers):
-                chunks = [chunk for chunk in _chunks(alike) if len(chunk) >= fewest]
+                chunks = [chunk for chunk in _chunks(alike) if len(chunk) >= FEWEST_JOINED]
                 yield from (_Group(kind, traits.reduce, chunk) for chunk in chunks)
 
 

@@ -1,5 +1,6 @@
 """Calls a layer's linear children, by the segment matmul if that is faster and nothing can tell."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from gnnlayers._backend import FLOATS, autocast, check_factor, modes, runs_direc
 from gnnlayers._primitives import Factors, grouped_matmul, suits_segment_matmul
 from gnnlayers.nn._children import unhooked_parameters
 from gnnlayers.nn._pyg import Plan
+
+# Of linear maps with few rows, by whether they are on a CPU, which has no launches to spare.
+_FEWEST_GROUPED = {False: 5, True: math.inf}
 
 
 def check_input(x: Tensor, weight: Tensor) -> None:
@@ -45,7 +49,7 @@ def merged_product(x: Tensor, linear: Any, merged: Tensor) -> Tensor:
 
 
 def grouped_linears(linears: Sequence[Any], xs: Sequence[Any]) -> Sequence[Tensor]:
-    """Each one's `linear(x)`, by one grouped matmul if nothing can tell."""
+    """Each one's `linear(x)`, by one grouped matmul if that is faster and nothing can tell."""
     if modes.is_eager() and (factors := _factors(linears, xs)) is not None:
         with unasked():
             return grouped_matmul(factors)
@@ -53,16 +57,20 @@ def grouped_linears(linears: Sequence[Any], xs: Sequence[Any]) -> Sequence[Tenso
 
 
 def _factors(linears: Sequence[Any], xs: Sequence[Any]) -> list[Factors] | None:
-    found = []
+    calls = []
     for linear, x in zip(linears, xs, strict=True):
         parameters = unhooked_parameters(linear) or unhooked_parameters(linear, torch.nn.Linear)
         is_matrix = type(x) in modes.PLAIN and x.layout == torch.strided and x.dim() == 2
         if parameters is None or not is_matrix or x.shape[1] != parameters[0].shape[1]:
             return None
-        weight, bias = parameters
-        found.append(
-            Factors(autocast(x), autocast(weight).T, bias if bias is None else autocast(bias))
-        )
+        calls.append((x, *parameters))
+    spares_launches = len(calls) >= _FEWEST_GROUPED[xs[0].is_cpu]
+    if not (spares_launches or any(suits_segment_matmul(x, weight) for x, weight, _ in calls)):
+        return None
+    found = [
+        Factors(autocast(x), autocast(weight).T, bias if bias is None else autocast(bias))
+        for x, weight, bias in calls
+    ]
     tensors = [tensor for factors in found for tensor in factors if tensor is not None]
     is_alike = len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1
     return found if is_alike and tensors[0].dtype in FLOATS and runs_direct(tensors) else None

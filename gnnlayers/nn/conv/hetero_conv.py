@@ -41,7 +41,7 @@ class HeteroConv(DropIn, torch_geometric.nn.HeteroConv):
 
         out[target] = AGGR over edge types t = (source, _, target) of convs[t](x, edge_index[t])
 
-    Layers of one class and shape run as one, whether they are PyG's or ours.
+    Four or more layers of one class and shape run as one, whether they are PyG's or ours.
 
     >>> from torch_geometric.nn import SAGEConv
     >>> types = ("user", "buys", "item"), ("user", "rates", "item")
